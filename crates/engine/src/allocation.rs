@@ -1,0 +1,332 @@
+//! Room given to a job: pledged to it, in use by it, or about to be freed. Every change to what
+//! the nodes and the tree hold is made here.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::backlog::BatchId;
+use crate::cluster::{NodeId, Term};
+use crate::engine::{Effect, Engine};
+use crate::job::{JobId, JobRange};
+use crate::resources::{ResourceId, Resources};
+use crate::shapes::ShapeId;
+use crate::time::Time;
+use crate::tree::MemberId;
+
+/// What a job has on one of its nodes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Part {
+    /// The node.
+    pub node: NodeId,
+    /// What is booked there.
+    pub amounts: Resources,
+    /// The node's numbers for the job's GPUs.
+    pub gpus: Vec<u32>,
+}
+
+impl Part {
+    pub(crate) fn new(node: NodeId, amounts: Resources) -> Self {
+        Self { node, amounts, gpus: Vec::new() }
+    }
+}
+
+pub(crate) type Parts = SmallVec<[Part; 1]>;
+
+pub(crate) fn total_of(parts: &[Part]) -> Resources {
+    let mut total = Resources::default();
+    parts.iter().for_each(|part| total += &part.amounts);
+    total
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// It starts when the leavers on its nodes have gone.
+    Claimed,
+    Running,
+    /// Its time limit is within the grace, so a claimant may as well wait for it.
+    Expiring,
+    Evicted,
+    Cancelled,
+}
+
+impl Phase {
+    pub(crate) fn is_leaving(self) -> bool {
+        matches!(self, Self::Expiring | Self::Evicted | Self::Cancelled)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Allocation {
+    pub(crate) batch: BatchId,
+    pub(crate) app: MemberId,
+    pub(crate) shape: ShapeId,
+    pub(crate) parts: Parts,
+    pub(crate) total: Resources,
+    pub(crate) phase: Phase,
+    pub(crate) started: Time,
+    pub(crate) protected: bool,
+    /// The job in whose reserved room this one runs.
+    pub(crate) loan_from: Option<JobId>,
+}
+
+/// What evictions have cost a job so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Setbacks {
+    pub(crate) evictions: u32,
+    pub(crate) requeued: Time,
+}
+
+/// A job evicted this often is left to finish, so that none is evicted for ever.
+const MOST_EVICTIONS: u32 = 8;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Allocations {
+    pub(crate) by_job: FxHashMap<JobId, Allocation>,
+    /// In order, to find the jobs of an app and of a submission.
+    pub(crate) by_app: BTreeSet<(MemberId, JobId)>,
+    pub(crate) claims: BTreeSet<(ShapeId, JobId)>,
+    /// Nodes on which a claimant may now be able to start.
+    pub(crate) claims_to_check: BTreeSet<NodeId>,
+    /// The time limits of running jobs that are not yet leaving.
+    pub(crate) deadlines: BTreeSet<(Time, JobId)>,
+    /// The jobs that run in each waiting job's reserved room.
+    pub(crate) loans: BTreeMap<JobId, BTreeSet<JobId>>,
+    pub(crate) setbacks: BTreeMap<JobId, Setbacks>,
+    /// By user name, since a user may be in several queues.
+    pub(crate) protected_jobs: BTreeMap<String, u32>,
+}
+
+impl Allocations {
+    pub(crate) fn is_spared(&self, job: JobId) -> bool {
+        self.setbacks.get(&job).is_some_and(|setbacks| setbacks.evictions >= MOST_EVICTIONS)
+    }
+
+    pub(crate) fn of_app(&self, app: MemberId) -> impl Iterator<Item = JobId> {
+        self.by_app.range((app, JobId(0))..=(app, JobId(u64::MAX))).map(|&(_, job)| job)
+    }
+
+    pub(crate) fn among(&self, app: MemberId, jobs: JobRange) -> Vec<JobId> {
+        self.by_app.range((app, jobs.first)..=(app, jobs.last())).map(|&(_, job)| job).collect()
+    }
+}
+
+impl Engine {
+    /// Takes a job from those that wait and pledges it room.
+    pub(crate) fn allocate(&mut self, batch_id: BatchId, job: JobId, parts: Parts) {
+        let batch = &self.backlog[batch_id];
+        let (app, shape, in_line) = (batch.app, batch.shape, (batch.ready, batch.jobs.first));
+        let total = total_of(&parts);
+        let protected = self.shapes[shape].request.protected;
+
+        self.tree.update(app, |member| member.standing += &total);
+        let holdings = &mut self.tree[app].holdings;
+        match holdings.iter_mut().find(|(kind, _)| *kind == total.kind()) {
+            Some((_, held)) => *held += &total,
+            None => holdings.push((total.kind(), total.clone())),
+        }
+        if protected {
+            self.tree.update(app, |member| member.protected += &total);
+            let user = self.tree[self.tree.user_of(app)].name.clone();
+            *self.allocations.protected_jobs.entry(user).or_default() += 1;
+        }
+        self.forgive_loans(job.into());
+        let allocation = Allocation {
+            batch: batch_id,
+            app,
+            shape,
+            parts,
+            total,
+            phase: Phase::Claimed,
+            started: self.now,
+            protected,
+            loan_from: None,
+        };
+        self.allocations.by_job.insert(job, allocation);
+        self.allocations.by_app.insert((app, job));
+        self.ageing.serve(self.tree.user_of(app), in_line, self.now);
+        self.update_batch(batch_id, |batch| {
+            assert!(batch.waiting.remove(batch.offset(job)), "job {job} was not waiting");
+            batch.allocated += 1;
+        });
+        self.update_activity(app);
+    }
+
+    /// Holds an allocation's room on its nodes until the leavers have gone.
+    pub(crate) fn lodge_claim(&mut self, job: JobId) {
+        let allocation = &self.allocations.by_job[&job];
+        for part in &allocation.parts {
+            self.cluster.update(part.node, |node| {
+                node.pledged += &part.amounts;
+                node.claimants.push((job, part.amounts.clone()));
+            });
+            self.allocations.claims_to_check.insert(part.node);
+        }
+        self.allocations.claims.insert((allocation.shape, job));
+        self.order.rerank_lineage(&self.tree, allocation.app);
+    }
+
+    pub(crate) fn withdraw_claim(&mut self, job: JobId) {
+        let allocation = &self.allocations.by_job[&job];
+        for part in &allocation.parts {
+            self.cluster.update(part.node, |node| {
+                node.pledged -= &part.amounts;
+                node.claimants.retain(|(claimant, _)| *claimant != job);
+            });
+            self.allocations.claims_to_check.insert(part.node);
+            self.cluster.mark_promising(part.node);
+        }
+        self.allocations.claims.remove(&(allocation.shape, job));
+    }
+
+    /// Returns a claimant to those that wait.
+    pub(crate) fn abandon_claim(&mut self, job: JobId) {
+        self.withdraw_claim(job);
+        self.deallocate(job, true);
+    }
+
+    /// Starts an allocation, after checking that its nodes really have the room.
+    pub(crate) fn start(&mut self, job: JobId) {
+        let allocation = self.allocations.by_job.get_mut(&job).expect("the job is allocated");
+        for part in &mut allocation.parts {
+            let node = &self.cluster[part.node];
+            let free = self.cluster.class_of(part.node).capacity.minus(&node.used);
+            assert!(node.up && free.covers(&part.amounts), "job {job} overfills {}", node.name);
+            part.gpus = node.idle_gpus(part.amounts.get(ResourceId::GPU));
+        }
+        self.effects.push(Effect::Start { job, parts: allocation.parts.clone() });
+        self.occupy(job, self.now);
+    }
+
+    /// Books an allocation as running since `started`.
+    pub(crate) fn occupy(&mut self, job: JobId, started: Time) {
+        let allocation = self.allocations.by_job.get_mut(&job).expect("the job is allocated");
+        (allocation.phase, allocation.started) = (Phase::Running, started);
+        let term = Term::new(started, self.shapes[allocation.shape].request.time_limit);
+        for part in &allocation.parts {
+            self.cluster.update(part.node, |node| {
+                node.used += &part.amounts;
+                node.gpus_in_use.extend(&part.gpus);
+                node.occupants.insert((term, job), part.amounts.clone());
+            });
+        }
+        if let Term::Until(deadline) = term {
+            self.allocations.deadlines.insert((deadline, job));
+        }
+        self.tree.update_held(allocation.app, self.now, self.policy.half_life, |member| {
+            member.held += &allocation.total;
+            member.running += 1;
+        });
+        self.order.rerank_lineage(&self.tree, allocation.app);
+    }
+
+    pub(crate) fn record_loan(&mut self, borrower: JobId, holder: JobId) {
+        self.allocation_mut(borrower).loan_from = Some(holder);
+        self.allocations.loans.entry(holder).or_default().insert(borrower);
+    }
+
+    /// These jobs wait no longer, so those that run in their reserved room may stay.
+    pub(crate) fn forgive_loans(&mut self, holders: JobRange) {
+        let loans = self.allocations.loans.extract_if(holders.first..=holders.last(), |_, _| true);
+        for borrower in loans.flat_map(|(_, borrowers)| borrowers).collect::<Vec<_>>() {
+            self.allocation_mut(borrower).loan_from = None;
+        }
+    }
+
+    /// Counts a running job's room as about to be freed, for the reason that `phase` gives.
+    pub(crate) fn mark_leaving(&mut self, job: JobId, phase: Phase) {
+        self.note_change();
+        if std::mem::replace(&mut self.allocation_mut(job).phase, phase).is_leaving() {
+            return;
+        }
+        self.stop_counting_on(job);
+        let allocation = &self.allocations.by_job[&job];
+        for part in &allocation.parts {
+            self.cluster.update(part.node, |node| node.leaving += &part.amounts);
+        }
+        self.tree.update(allocation.app, |member| member.standing -= &allocation.total);
+        self.order.rerank_lineage(&self.tree, allocation.app);
+    }
+
+    /// Forgets the deadline and the loan of a job that is going anyway.
+    fn stop_counting_on(&mut self, job: JobId) {
+        let allocation = self.allocations.by_job.get_mut(&job).expect("the job is allocated");
+        if let Some(limit) = self.shapes[allocation.shape].request.time_limit {
+            self.allocations.deadlines.remove(&(allocation.started + limit, job));
+        }
+        if let Some(holder) = allocation.loan_from.take()
+            && let Some(borrowers) = self.allocations.loans.get_mut(&holder)
+        {
+            borrowers.remove(&job);
+            if borrowers.is_empty() {
+                self.allocations.loans.remove(&holder);
+            }
+        }
+    }
+
+    /// Takes a job that has stopped off its nodes.
+    pub(crate) fn vacate(&mut self, job: JobId) {
+        self.stop_counting_on(job);
+        let allocation = &self.allocations.by_job[&job];
+        let term = Term::new(allocation.started, self.shapes[allocation.shape].request.time_limit);
+        for part in &allocation.parts {
+            self.cluster.update(part.node, |node| {
+                node.used -= &part.amounts;
+                if allocation.phase.is_leaving() {
+                    node.leaving -= &part.amounts;
+                }
+                for &gpu in &part.gpus {
+                    node.gpus_in_use.remove(gpu);
+                }
+                node.occupants.remove(&(term, job));
+                if !node.claimants.is_empty() {
+                    self.allocations.claims_to_check.insert(part.node);
+                }
+            });
+            self.cluster.mark_promising(part.node);
+        }
+        self.tree.update_held(allocation.app, self.now, self.policy.half_life, |member| {
+            member.held -= &allocation.total;
+            member.running -= 1;
+        });
+    }
+
+    /// The reverse of [`Self::allocate`], for a job that is on no node.
+    pub(crate) fn deallocate(&mut self, job: JobId, requeue: bool) -> Allocation {
+        let allocation = self.allocations.by_job.remove(&job).expect("the job is allocated");
+        let (app, total) = (allocation.app, &allocation.total);
+        self.allocations.by_app.remove(&(app, job));
+        if !allocation.phase.is_leaving() {
+            self.tree.update(app, |member| member.standing -= total);
+        }
+        self.tree[app].holdings.retain(|(kind, held)| {
+            if *kind == total.kind() {
+                *held -= total;
+            }
+            !held.is_zero()
+        });
+        if allocation.protected {
+            self.tree.update(app, |member| member.protected -= total);
+            let user = &self.tree[self.tree.user_of(app)].name;
+            let count = self.allocations.protected_jobs.get_mut(user).expect("it was counted");
+            *count -= 1;
+            if *count == 0 {
+                self.allocations.protected_jobs.remove(user);
+            }
+        }
+        self.update_batch(allocation.batch, |batch| {
+            batch.allocated -= 1;
+            if requeue {
+                batch.waiting.insert(batch.offset(job));
+            }
+        });
+        self.update_activity(app);
+        self.order.rerank_lineage(&self.tree, app);
+        allocation
+    }
+
+    fn allocation_mut(&mut self, job: JobId) -> &mut Allocation {
+        self.allocations.by_job.get_mut(&job).expect("the job is allocated")
+    }
+}

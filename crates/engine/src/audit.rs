@@ -1,0 +1,115 @@
+//! Checks every index and running total against a slow recomputation.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::admission::Wait;
+use crate::allocation::Phase;
+use crate::cluster::{Horizon, NodeId, Size};
+use crate::engine::Engine;
+use crate::resources::{Ceiling, Resources};
+use crate::tree::{MemberId, ROOT};
+
+impl Engine {
+    /// Panics if the books disagree. For tests, just after a cycle; it takes time in proportion to
+    /// the whole state.
+    pub fn audit(&self) {
+        self.audit_nodes();
+        self.audit_tree();
+        self.audit_backlog();
+        if self.backlog.batches.len() == 0 {
+            let allocations = &self.allocations;
+            assert!(
+                self.shapes.len() == 0 && self.dependencies.is_empty() && self.order.is_empty()
+            );
+            assert!(allocations.loans.is_empty() && allocations.setbacks.is_empty());
+            assert!(allocations.deadlines.is_empty() && allocations.protected_jobs.is_empty());
+            assert!(self.tree.active_members == 0 && self.ageing.next_after(None).is_none());
+        }
+    }
+
+    fn audit_nodes(&self) {
+        let mut books = BTreeMap::<NodeId, [Resources; 3]>::new();
+        let mut gpus = BTreeSet::new();
+        for allocation in self.allocations.by_job.values() {
+            for part in &allocation.parts {
+                let [used, leaving, pledged] = books.entry(part.node).or_default();
+                *if allocation.phase == Phase::Claimed { pledged } else { used } += &part.amounts;
+                if allocation.phase.is_leaving() {
+                    *leaving += &part.amounts;
+                }
+                assert!(
+                    part.gpus.iter().all(|&gpu| gpus.insert((part.node, gpu))),
+                    "a GPU is shared"
+                );
+            }
+        }
+        let mut capacity = Resources::default();
+        for (id, node) in self.cluster.nodes.iter() {
+            let class = self.cluster.class_of(id);
+            let expected = books.remove(&id).unwrap_or_default();
+            assert_eq!([&node.used, &node.leaving, &node.pledged], expected.each_ref());
+            assert_eq!(node.room_now, class.capacity.minus(&node.used.plus(&node.pledged)));
+            assert_eq!(node.indexed[0], node.up.then(|| Size::from(&node.room_now)));
+            assert_eq!(class.now.emptiest().filter(|&it| it == id).count(), usize::from(node.up));
+            if node.up || !node.occupants.is_empty() {
+                capacity += &class.capacity;
+            }
+        }
+        assert_eq!(self.cluster.capacity, capacity);
+    }
+
+    fn audit_tree(&self) {
+        let mut books = BTreeMap::<MemberId, [Resources; 3]>::new();
+        for allocation in self.allocations.by_job.values() {
+            let counts = [
+                allocation.phase != Phase::Claimed,
+                !allocation.phase.is_leaving(),
+                allocation.protected,
+            ];
+            for member in self.tree.ancestors(allocation.app) {
+                let totals = books.entry(member).or_default().iter_mut().zip(counts);
+                totals.filter(|it| it.1).for_each(|(total, _)| *total += &allocation.total);
+            }
+        }
+        let waiting = self.backlog.groups.keys().flat_map(|&(app, _)| self.tree.ancestors(app));
+        let active: BTreeSet<_> =
+            books.keys().copied().chain(waiting).filter(|&it| it != ROOT).collect();
+        let recorded =
+            self.tree.members.iter().flat_map(|(_, member)| member.active.iter().copied());
+        assert_eq!(recorded.collect::<BTreeSet<_>>(), active);
+        assert_eq!(self.tree.active_members, active.len());
+        for (id, member) in self.tree.members.iter() {
+            let expected = books.remove(&id).unwrap_or_default();
+            assert_eq!([&member.held, &member.standing, &member.protected], expected.each_ref());
+        }
+    }
+
+    fn audit_backlog(&self) {
+        let mut groups = BTreeMap::<_, (u64, Vec<_>)>::new();
+        for (_, batch) in self.backlog.batches.iter() {
+            assert!(!batch.has_ended() && batch.offered == batch.startable());
+            if batch.offered > 0 {
+                let (offered, ranks) = groups.entry((batch.app, batch.shape)).or_default();
+                *offered += u64::from(batch.offered);
+                ranks.push(batch.rank());
+            }
+        }
+        let firsts = groups
+            .iter()
+            .filter_map(|(key, (_, ranks))| Some((key.0, key.1, *ranks.iter().min()?)));
+        assert_eq!(self.order.audit(&self.tree), firsts.collect());
+        assert_eq!(self.backlog.groups.len(), groups.len());
+        for (&(app, shape_id), (offered, _)) in &groups {
+            assert_eq!(self.backlog.groups[&(app, shape_id)].offered, *offered);
+            let shape = &self.shapes[shape_id];
+            let nodes = self.cluster.nodes.iter();
+            let by_scan =
+                nodes.filter(|(id, it)| self.cluster.fit(shape, *id, &it.room_now).is_some());
+            let by_index =
+                self.cluster.search(shape, Horizon::Now, &Ceiling::default(), |_, _| true);
+            assert_eq!(by_index.parts.len(), by_scan.take(shape.request.nodes as usize).count());
+            let job = self.backlog[self.backlog.first_of(app, shape_id)].next_job();
+            assert_ne!(self.wait(job), Some(Wait::Turn), "job {job} fits, and was not started");
+        }
+    }
+}

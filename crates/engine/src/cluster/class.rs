@@ -1,0 +1,94 @@
+//! Nodes of equal capacity, and what a job needs on one of them.
+
+use crate::cluster::index::RoomIndex;
+use crate::resources::{MILLICPUS_PER_CPU, ResourceId, Resources};
+use crate::table::define_id;
+
+define_id!(pub(crate) ClassId);
+
+/// What a job asks of one node, before it is known which.
+#[derive(Clone, Debug)]
+pub(crate) struct Ask {
+    pub(crate) amounts: Resources,
+    /// Memory follows from the CPUs and the node.
+    pub(crate) proportional_memory: bool,
+    /// No node could run the job and still keep its idle GPUs usable, so it need not.
+    pub(crate) may_strand_gpus: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Class {
+    pub(crate) capacity: Resources,
+    pub(crate) gpu_model: Option<ResourceId>,
+    /// The CPU and memory kept for each idle GPU: one CPU, and that CPU's part of the memory.
+    kept_per_gpu: [(ResourceId, u64); 2],
+    pub(crate) nodes: u64,
+    pub(crate) nodes_up: u64,
+    /// The nodes that are up, by the room they have now.
+    pub(crate) now: RoomIndex,
+    /// The nodes on which more room is being freed, by the room they will have.
+    pub(crate) soon: RoomIndex,
+}
+
+impl Class {
+    pub(crate) fn new(capacity: Resources, gpu_model: Option<ResourceId>) -> Self {
+        let per_gpu = capacity.get(ResourceId::CPU).checked_div(capacity.get(ResourceId::GPU));
+        let millicpus = per_gpu.unwrap_or(0).min(MILLICPUS_PER_CPU);
+        let memory = memory_for(&capacity, millicpus);
+        Self {
+            capacity,
+            gpu_model,
+            kept_per_gpu: [(ResourceId::CPU, millicpus), (ResourceId::MEMORY, memory)],
+            nodes: 0,
+            nodes_up: 0,
+            now: RoomIndex::default(),
+            soon: RoomIndex::default(),
+        }
+    }
+
+    /// What the job would be booked on a node of this class.
+    pub(crate) fn need(&self, ask: &Ask) -> Resources {
+        let mut need = ask.amounts.clone();
+        if ask.proportional_memory {
+            need.set(ResourceId::MEMORY, memory_for(&self.capacity, need.get(ResourceId::CPU)));
+        }
+        if let Some(model) = self.gpu_model {
+            need.set(model, need.get(ResourceId::GPU));
+        }
+        need
+    }
+
+    /// The room that `need` takes on a node with `idle_gpus`. A job that asks for more CPU or
+    /// memory than its own GPUs were kept must leave what is kept for the others.
+    pub(crate) fn room_required(&self, ask: &Ask, need: &Resources, idle_gpus: u64) -> Resources {
+        let mut required = need.clone();
+        let gpus = need.get(ResourceId::GPU);
+        if idle_gpus > gpus && !ask.may_strand_gpus {
+            for (resource, kept) in self.kept_per_gpu {
+                if need.get(resource) > gpus * kept {
+                    required.set(resource, need.get(resource) + (idle_gpus - gpus) * kept);
+                }
+            }
+        }
+        required
+    }
+
+    pub(crate) fn fits(&self, ask: &Ask, need: &Resources, room: &Resources) -> bool {
+        let idle_gpus = room.get(ResourceId::GPU);
+        room.covers(need)
+            && (idle_gpus == 0 || room.covers(&self.room_required(ask, need, idle_gpus)))
+    }
+
+    /// Whether booking `need` releases CPU or memory that was kept for its GPUs.
+    pub(crate) fn releases_kept_room(&self, need: &Resources) -> bool {
+        let gpus = need.get(ResourceId::GPU);
+        self.kept_per_gpu.iter().any(|&(resource, kept)| need.get(resource) < gpus * kept)
+    }
+}
+
+/// Rounded down, so that jobs that fill a node's CPUs always fit its memory.
+fn memory_for(capacity: &Resources, millicpus: u64) -> u64 {
+    let product = u128::from(capacity.get(ResourceId::MEMORY)) * u128::from(millicpus);
+    let part = product.checked_div(capacity.get(ResourceId::CPU).into()).unwrap_or(0);
+    u64::try_from(part).unwrap_or(u64::MAX)
+}

@@ -1,0 +1,80 @@
+//! Starts the jobs for which room was being freed.
+
+use crate::cluster::Horizon;
+use crate::engine::Engine;
+use crate::job::JobId;
+use crate::shapes::ShapeId;
+use crate::table::Id;
+
+impl Engine {
+    pub(super) fn redeem_claims(&mut self) {
+        self.start_ready_claimants();
+        if self.move_claims_to_free_room() {
+            self.start_ready_claimants();
+        }
+    }
+
+    fn start_ready_claimants(&mut self) {
+        for node in std::mem::take(&mut self.allocations.claims_to_check) {
+            for job in self.cluster.ready_claimants(node).collect::<Vec<_>>() {
+                let claim = &self.allocations.by_job[&job];
+                let mut others = claim.parts.iter().filter(|part| part.node != node);
+                if !others.all(|part| self.cluster.ready_claimants(part.node).any(|it| it == job)) {
+                    continue;
+                }
+                if self.headroom(claim.app, |member, it| member.held.get(it)).admits(&claim.total) {
+                    self.withdraw_claim(job);
+                    self.start(job);
+                } else {
+                    // Its queue is full until a victim on some other node has gone.
+                    self.allocations.claims_to_check.insert(node);
+                }
+            }
+        }
+    }
+
+    /// A claimant need not wait for its victims if other room comes free first.
+    fn move_claims_to_free_room(&mut self) -> bool {
+        let mut moved = false;
+        let mut from = ShapeId::from_index(0);
+        while let Some(&(shape, job)) = self.allocations.claims.range((from, JobId(0))..).next() {
+            if self.move_claim(job) {
+                moved = true;
+            } else {
+                from = ShapeId::from_index(shape.index() + 1);
+            }
+        }
+        moved
+    }
+
+    fn move_claim(&mut self, job: JobId) -> bool {
+        let claim = &self.allocations.by_job[&job];
+        let (batch, shape) = (claim.batch, &self.shapes[claim.shape]);
+        let headroom = self.headroom(claim.app, |member, it| {
+            member.held.get(it).max(member.standing.get(it) - claim.total.get(it))
+        });
+        let end = self.planned_end(shape);
+        let unreserved =
+            |node, need: &_| self.reservations.delayed(node, need, end).next().is_none();
+        let parts = self.cluster.search(shape, Horizon::Now, &headroom, unreserved).parts;
+        if parts.len() < shape.request.nodes as usize {
+            return false;
+        }
+        parts.iter().for_each(|part| self.reservations.note_taken(part, end, None));
+        self.abandon_claim(job);
+        self.allocate(batch, job, parts);
+        self.start(job);
+        true
+    }
+
+    /// A maximum that shrinks evicts nothing, so a claim that it leaves no room for must go.
+    pub(super) fn abandon_claims_past_maximums(&mut self) {
+        for (_, job) in self.allocations.claims.clone() {
+            let app = self.allocations.by_job[&job].app;
+            if self.tree.ancestors(app).any(|it| !self.tree[it].max.admits(&self.tree[it].standing))
+            {
+                self.abandon_claim(job);
+            }
+        }
+    }
+}

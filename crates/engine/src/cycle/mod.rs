@@ -1,0 +1,121 @@
+//! A scheduling cycle, in stages: dues, claims, placement and reclaim.
+//!
+//! A stage looks at the state and yields a [`Decision`]; only [`Engine::apply`] acts on one.
+
+mod claims;
+mod donors;
+mod paper;
+mod place;
+mod reclaim;
+mod reservations;
+mod upkeep;
+
+use std::time::Duration;
+
+pub(crate) use self::reservations::Reservations;
+pub(crate) use self::upkeep::Upkeep;
+use crate::allocation::{Parts, Phase, total_of};
+use crate::backlog::BatchId;
+use crate::engine::{Effect, Engine, Eviction};
+use crate::job::JobId;
+use crate::time::Time;
+
+/// A job's own warning stretches the grace, but only this far.
+const LONGEST_NOTICE: Duration = Duration::from_secs(5 * 60);
+
+/// Room for the next waiting job of a batch.
+#[derive(Debug)]
+struct Decision {
+    batch: BatchId,
+    parts: Parts,
+    means: Means,
+}
+
+#[derive(Debug)]
+enum Means {
+    /// The room is free.
+    Start,
+    /// The room is free, but reserved for this job, which may call it in.
+    Borrow(JobId),
+    /// The room will be free when these victims, and any that are leaving anyway, have gone.
+    Reclaim(Vec<JobId>),
+    /// The same, of jobs that borrowed the claimant's reserved room.
+    CallIn(Vec<JobId>),
+}
+
+impl Engine {
+    /// Decides all that can be decided now. Costs next to nothing if nothing has changed.
+    pub fn cycle(&mut self, now: Time) {
+        self.advance(now);
+        if !self.upkeep.changed && self.now < self.upkeep.wakeup {
+            return;
+        }
+        self.upkeep.wakeup = Time::NEVER;
+        self.settle();
+        self.refresh_usage();
+        let dues_are_fresh = self.refresh_dues();
+        loop {
+            self.place();
+            // A claim takes its job out of the line, which may free a reservation for another.
+            if !dues_are_fresh || !self.reclaim() {
+                break;
+            }
+        }
+        self.upkeep.changed = false;
+    }
+
+    /// When to run a cycle even if no event comes first.
+    pub fn next_wakeup(&self) -> Option<Time> {
+        let wakeup = if self.upkeep.changed { self.now } else { self.upkeep.wakeup };
+        (wakeup != Time::NEVER).then_some(wakeup)
+    }
+
+    fn wake_at(&mut self, time: Time) {
+        if time > self.now {
+            self.upkeep.wakeup = self.upkeep.wakeup.min(time);
+        }
+    }
+
+    fn apply(&mut self, Decision { batch, parts, means }: Decision) {
+        let job = self.backlog[batch].next_job();
+        let (app, shape) = (self.backlog[batch].app, &self.shapes[self.backlog[batch].shape]);
+        assert_eq!(parts.len(), shape.request.nodes as usize, "job {job} would start in part");
+        assert!(self.admits_protected(app, shape), "job {job} is past the cap on protected work");
+        let end = self.planned_end(shape);
+
+        if let Means::Reclaim(victims) | Means::CallIn(victims) = &means {
+            let loan = matches!(means, Means::CallIn(_));
+            victims.iter().for_each(|&victim| self.evict(victim, job, loan));
+        }
+        let headroom = self.headroom(app, |member, resource| member.standing.get(resource));
+        assert!(headroom.admits(&total_of(&parts)), "job {job} would pass a maximum");
+        self.reservations.cancel(job, &mut self.cluster);
+        let lender = if let Means::Borrow(holder) = means { Some(holder) } else { None };
+        parts.iter().for_each(|part| self.reservations.note_taken(part, end, lender));
+
+        let starts_now = matches!(means, Means::Start | Means::Borrow(_));
+        for part in &parts {
+            let node = &self.cluster[part.node];
+            let room = if starts_now { &node.room_now } else { &node.room_soon };
+            assert!(room.covers(&part.amounts), "job {job} does not fit on {}", node.name);
+        }
+        self.allocate(batch, job, parts);
+        if starts_now {
+            self.start(job);
+        } else {
+            self.lodge_claim(job);
+        }
+        if let Some(holder) = lender {
+            self.record_loan(job, holder);
+        }
+    }
+
+    fn evict(&mut self, job: JobId, claimant: JobId, loan: bool) {
+        let victim = &self.allocations.by_job[&job];
+        assert!(victim.phase == Phase::Running && !victim.protected, "job {job} is no victim");
+        let notice = self.backlog[victim.batch].notice.min(LONGEST_NOTICE);
+        let grace = self.policy.reclaim.grace.max(notice);
+        self.mark_leaving(job, Phase::Evicted);
+        self.effects.push(Effect::Evict(Eviction { job, claimant, grace, loan }));
+    }
+}

@@ -1,0 +1,206 @@
+//! Walks the order and starts what fits. The first jobs that do not fit get reservations.
+
+use super::{Decision, Means};
+use crate::backlog::BatchId;
+use crate::cluster::{Horizon, NodeId};
+use crate::engine::Engine;
+use crate::job::JobId;
+use crate::order::{Rank, Sieve};
+use crate::resources::{ResourceSet, Resources};
+use crate::shapes::{Shape, ShapeId};
+use crate::tree::Member;
+
+/// With no more promising nodes than this, looking at each is quicker than the index.
+const FEW_NODES: usize = 16;
+
+/// Why a job was not placed.
+enum Miss {
+    /// Room would not help.
+    Limited,
+    /// No node has room for its shape.
+    NoRoom,
+    /// It may not borrow reserved room, though another of its shape might.
+    MayNotBorrow,
+}
+
+#[derive(PartialEq)]
+enum Served {
+    No,
+    Yes,
+    /// And that may have made room for work that the walk has passed.
+    AndFreedRoom,
+}
+
+/// Passes over work that cannot start, unless it is wanted for a reservation.
+struct Hopeless<'a> {
+    engine: &'a Engine,
+    reserving: bool,
+}
+
+impl Sieve for Hopeless<'_> {
+    fn skips_member(&self, rank: Rank, kind: ResourceSet) -> bool {
+        let Engine { tree, cluster, shapes, .. } = self.engine;
+        let member = &tree[rank.member];
+        if member.parent.is_some() {
+            return member
+                .max
+                .iter()
+                .any(|(it, max)| kind.contains(it) && member.committed(it) >= max);
+        }
+        let lacks = |&node: &NodeId| !(kind - cluster[node].room_now.kind()).is_empty();
+        !self.reserving
+            && !shapes.any_untried()
+            && cluster.promising.len() <= FEW_NODES
+            && cluster.promising.iter().all(lacks)
+    }
+
+    fn skips_shape(&self, shape: ShapeId) -> bool {
+        !self.reserving && !self.engine.may_fit(&self.engine.shapes[shape])
+    }
+}
+
+impl Engine {
+    pub(super) fn place(&mut self) {
+        loop {
+            self.upkeep.round += 1;
+            self.redeem_claims();
+            self.reservations.reopen(&mut self.cluster);
+            let freed_room = self.serve_aged() | self.serve_in_order();
+            if !freed_room {
+                break;
+            }
+        }
+    }
+
+    fn is_reserving(&self) -> bool {
+        self.reservations.len() < self.policy.backfill.reservations
+    }
+
+    /// Jobs that have gone unserved for `backfill.age` come first, oldest first.
+    fn serve_aged(&mut self) -> bool {
+        let Some(age) = self.policy.backfill.age else { return false };
+        let (mut passed, mut freed_room) = (None, false);
+        while self.is_reserving()
+            && let Some((since, first)) = self.ageing.next_after(passed)
+        {
+            if since + age > self.now {
+                self.wake_at(since + age);
+                break;
+            }
+            passed = Some((since, first));
+            let batch = self.backlog.batch_of(first).expect("only batches on offer age");
+            freed_room |= self.serve(batch) == Served::AndFreedRoom;
+        }
+        freed_room
+    }
+
+    fn serve_in_order(&mut self) -> bool {
+        let mut freed_room = false;
+        self.order.begin_walk();
+        while self.is_reserving() || self.anything_may_fit() {
+            let sieve = Hopeless { engine: self, reserving: self.is_reserving() };
+            let Some(stop) = self.order.next(&sieve) else { break };
+            match self.serve(self.backlog.first_of(stop.app, stop.shape)) {
+                Served::No => self.order.pass(stop),
+                served => freed_room |= served == Served::AndFreedRoom,
+            }
+        }
+        freed_room
+    }
+
+    /// Gives a batch's next job room if there is any, and otherwise perhaps a reservation.
+    fn serve(&mut self, batch: BatchId) -> Served {
+        let decision = match self.find_room(batch) {
+            Ok(decision) => decision,
+            Err(Miss::Limited) => return Served::No,
+            Err(miss) => {
+                if matches!(miss, Miss::NoRoom) {
+                    self.shapes.mark_failed(self.backlog[batch].shape, self.upkeep.round);
+                }
+                match self.is_reserving().then(|| self.reserve(batch)).flatten() {
+                    Some(decision) => decision,
+                    None => return Served::No,
+                }
+            }
+        };
+        let mut freed_room = matches!(decision.means, Means::CallIn(_));
+        for part in &decision.parts {
+            if self.cluster.class_of(part.node).releases_kept_room(&part.amounts) {
+                self.reservations.revisit(part.node);
+                freed_room = true;
+            }
+        }
+        self.apply(decision);
+        if freed_room { Served::AndFreedRoom } else { Served::Yes }
+    }
+
+    fn find_room(&mut self, batch: BatchId) -> Result<Decision, Miss> {
+        let (app, shape) = (self.backlog[batch].app, self.backlog[batch].shape);
+        let headroom = self.headroom(app, Member::committed);
+        if !headroom.admits(&self.shapes[shape].least)
+            || !self.admits_protected(app, &self.shapes[shape])
+        {
+            return Err(Miss::Limited);
+        }
+        if !self.may_fit(&self.shapes[shape]) {
+            return Err(Miss::NoRoom);
+        }
+        self.plan_reservations();
+
+        let shape = &self.shapes[shape];
+        let end = self.planned_end(shape);
+        let lenders = self.reservations.holders().filter(|_| self.may_borrow(shape));
+        let mut capped = false;
+        for lender in [None].into_iter().chain(lenders.map(Some)) {
+            let accept = |node, need: &Resources| {
+                self.reservations.delayed(node, need, end).all(|it| Some(it.holder) == lender)
+            };
+            let found = self.cluster.search(shape, Horizon::Now, &headroom, accept);
+            capped |= found.capped;
+            if found.parts.len() == shape.request.nodes as usize {
+                if lender.is_some() && self.allocations.is_spared(self.backlog[batch].next_job()) {
+                    return Err(Miss::MayNotBorrow);
+                }
+                let means = lender.map_or(Means::Start, Means::Borrow);
+                return Ok(Decision { batch, parts: found.parts, means });
+            }
+        }
+        Err(if capped { Miss::Limited } else { Miss::NoRoom })
+    }
+
+    /// A loan ends in an eviction, so it is not for protected jobs, nor where nothing is evicted.
+    fn may_borrow(&self, shape: &Shape) -> bool {
+        let request = &shape.request;
+        request.time_limit.is_none() && !request.protected && self.policy.reclaim.after.is_some()
+    }
+
+    /// False only if a search would fail.
+    fn may_fit(&self, shape: &Shape) -> bool {
+        let promising = &self.cluster.promising;
+        let fits =
+            |&node: &NodeId| self.cluster.fit(shape, node, &self.cluster[node].room_now).is_some();
+        shape.failed_in_round != self.upkeep.round
+            && (shape.untried || promising.len() > FEW_NODES || promising.iter().any(fits))
+    }
+
+    /// False only if every search would fail, which ends the walk long before the order does.
+    fn anything_may_fit(&mut self) -> bool {
+        while let Some(&node) = self.cluster.promising.last() {
+            let usable = |(shape, need): (&Shape, Resources)| {
+                let mut delayed = self.reservations.delayed(node, &need, self.planned_end(shape));
+                shape.failed_in_round != self.upkeep.round
+                    && (self.may_borrow(shape) || delayed.next().is_none())
+            };
+            if self.shapes.fitting(&self.cluster, node).any(usable) {
+                return true;
+            }
+            self.cluster.drop_last_promising();
+        }
+        self.shapes.any_untried()
+    }
+
+    /// Whether `job` runs in room that is reserved for another.
+    pub fn is_on_loan(&self, job: JobId) -> bool {
+        self.allocations.by_job.get(&job).is_some_and(|it| it.loan_from.is_some())
+    }
+}

@@ -1,0 +1,261 @@
+//! Room gathered for the first blocked jobs, which others may use only if they do not delay them.
+//!
+//! Reservations are given out afresh in each round of placement, and planned only once some other
+//! job might fit, since until then they forbid nothing.
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::paper::Paper;
+use super::{Decision, Means};
+use crate::allocation::{Part, Parts, total_of};
+use crate::backlog::BatchId;
+use crate::cluster::{Cluster, NodeId};
+use crate::engine::Engine;
+use crate::job::JobId;
+use crate::resources::{ResourceId, Resources};
+use crate::shapes::{Shape, ShapeId};
+use crate::time::Time;
+use crate::tree::Member;
+
+/// Up to this many nodes, a plan looks at all of them and so finds the earliest start.
+const SMALL_CLUSTER: usize = 256;
+/// Beyond that, at the last plan's nodes and this many more of the emptiest in each class.
+const SPARE_CANDIDATES: usize = 4;
+
+/// One node's part in a reservation.
+#[derive(Clone, Debug)]
+pub(crate) struct Booking {
+    pub(crate) holder: JobId,
+    pub(super) shape: ShapeId,
+    start: Time,
+    end: Time,
+    need: Resources,
+    /// What the node will have to spare when the holder starts.
+    pub(super) slack: Resources,
+}
+
+#[derive(Clone, Debug)]
+struct Reservation {
+    holder: JobId,
+    shape: ShapeId,
+    start: Option<Time>,
+    nodes: Vec<NodeId>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reservations {
+    current: Vec<Reservation>,
+    planned: usize,
+    bookings: FxHashMap<NodeId, SmallVec<[Booking; 1]>>,
+    /// Where room has been gathering, which a new plan should not forget.
+    former_nodes: Vec<NodeId>,
+    /// Nodes that will have room in the next round which they did not have in this one.
+    to_revisit: Vec<NodeId>,
+}
+
+impl Reservations {
+    pub(super) fn len(&self) -> usize {
+        self.current.len()
+    }
+
+    pub(super) fn holders(&self) -> impl Iterator<Item = JobId> {
+        self.current.iter().map(|reservation| reservation.holder)
+    }
+
+    pub(crate) fn start_of(&self, job: JobId) -> Option<Time> {
+        self.current.iter().find(|reservation| reservation.holder == job)?.start
+    }
+
+    /// The bookings that `need` on `node` until `end` would delay.
+    pub(crate) fn delayed(
+        &self,
+        node: NodeId,
+        need: &Resources,
+        end: Time,
+    ) -> impl Iterator<Item = &Booking> {
+        let bookings = self.bookings.get(&node).into_iter().flatten();
+        bookings.filter(move |booking| end > booking.start && !booking.slack.covers(need))
+    }
+
+    /// A job that will still run when a holder starts uses up slack, unless it can be called in.
+    pub(super) fn note_taken(&mut self, part: &Part, end: Time, lender: Option<JobId>) {
+        for booking in self.bookings.get_mut(&part.node).into_iter().flatten() {
+            if end > booking.start && Some(booking.holder) != lender {
+                booking.slack = booking.slack.minus(&part.amounts);
+            }
+        }
+    }
+
+    pub(super) fn revisit(&mut self, node: NodeId) {
+        self.to_revisit.push(node);
+    }
+
+    pub(super) fn cancel(&mut self, job: JobId, cluster: &mut Cluster) {
+        let Some(index) = self.current.iter().position(|it| it.holder == job) else { return };
+        self.planned -= usize::from(index < self.planned);
+        for node in self.current.remove(index).nodes {
+            self.bookings.entry(node).or_default().retain(|booking| booking.holder != job);
+            cluster.mark_promising(node);
+        }
+    }
+
+    /// Withdraws every reservation, so that the round can give them to whoever is first now.
+    pub(super) fn reopen(&mut self, cluster: &mut Cluster) {
+        let nodes: Vec<_> = self.current.drain(..).flat_map(|it| it.nodes).collect();
+        nodes.iter().chain(&self.to_revisit).for_each(|&node| cluster.mark_promising(node));
+        if !nodes.is_empty() {
+            self.former_nodes = nodes;
+            self.former_nodes.sort_unstable();
+        }
+        self.to_revisit.clear();
+        self.bookings.clear();
+        self.planned = 0;
+    }
+}
+
+impl Engine {
+    /// When a job that starts now is sure to have ended.
+    pub(crate) fn planned_end(&self, shape: &Shape) -> Time {
+        shape.request.time_limit.map_or(Time::NEVER, |limit| self.now + limit)
+    }
+
+    /// Reserves for a batch's next job. If its loans are all that is in the way, calls them in.
+    pub(super) fn reserve(&mut self, batch: BatchId) -> Option<Decision> {
+        let (holder, shape) = (self.backlog[batch].next_job(), self.backlog[batch].shape);
+        if self.shapes[shape].most == 0 || self.reservations.holders().contains(&holder) {
+            return None;
+        }
+        self.reservations.current.push(Reservation {
+            holder,
+            shape,
+            start: None,
+            nodes: Vec::new(),
+        });
+        if !self.allocations.loans.contains_key(&holder) || self.policy.reclaim.after.is_none() {
+            return None;
+        }
+        self.plan_reservations();
+        self.call_in_loans(batch, self.reservations.current.last()?)
+    }
+
+    fn call_in_loans(&self, batch: BatchId, reservation: &Reservation) -> Option<Decision> {
+        reservation.start.filter(|&start| start <= self.now)?;
+        let shape = &self.shapes[reservation.shape];
+        let borrowers = self.allocations.loans[&reservation.holder].iter().copied();
+        let mut paper = Paper::new(self);
+        borrowers.sorted_by_key(|&job| self.loss(job)).for_each(|job| paper.take(job));
+        let fit = |paper: &Paper, node| {
+            self.cluster.fit(shape, node, &self.cluster[node].room_soon.plus(&paper.freed(node)))
+        };
+        let parts = reservation.nodes.iter().map(|&node| Some(Part::new(node, fit(&paper, node)?)));
+        let parts: Parts = parts.collect::<Option<_>>()?;
+        if !self.headroom(self.backlog[batch].app, Member::committed).admits(&total_of(&parts)) {
+            return None;
+        }
+        paper.drop_spare_victims(&parts, |paper, node| fit(paper, node).is_some(), |_| true);
+        Some(Decision { batch, parts, means: Means::CallIn(paper.victims) })
+    }
+
+    pub(super) fn plan_reservations(&mut self) {
+        while let Some(reservation) = self.reservations.current.get(self.reservations.planned) {
+            let bookings = self.plan(reservation);
+            let start = bookings.first().map(|(_, booking)| booking.start);
+            let reservation = &mut self.reservations.current[self.reservations.planned];
+            reservation.start = start;
+            reservation.nodes = bookings.iter().map(|&(node, _)| node).collect();
+            for (node, booking) in bookings {
+                self.reservations.bookings.entry(node).or_default().push(booking);
+            }
+            self.reservations.planned += 1;
+            // If it has not started by then, the plan has slipped, and more may backfill.
+            self.wake_at(start.unwrap_or(Time::NEVER));
+        }
+    }
+
+    /// Books the nodes on which the holder can start soonest.
+    fn plan(
+        &self,
+        &Reservation { holder, shape: shape_id, .. }: &Reservation,
+    ) -> Vec<(NodeId, Booking)> {
+        let shape = &self.shapes[shape_id];
+        let ready_at = |node: NodeId| {
+            let mut rooms = self.rooms_to_come(node, holder);
+            let (time, _) =
+                rooms.find(|(_, room)| self.cluster.fit(shape, node, room).is_some())?;
+            // Among equals, stay where room has been gathering.
+            Some((time, self.reservations.former_nodes.binary_search(&node).is_err(), node))
+        };
+        let mut ready: Vec<_> = self.candidates(holder, shape).filter_map(ready_at).collect();
+        ready.sort_unstable();
+        let wanted = shape.request.nodes as usize;
+        let Some(&(start, ..)) = ready.get(wanted - 1) else { return Vec::new() };
+        // Those that are ready last, so that nodes which are idle now stay open to others.
+        ready.retain(|&(time, ..)| time <= start);
+        ready.sort_by_key(|&(time, ..)| std::cmp::Reverse(time));
+
+        let end = crate::cluster::Term::new(start, shape.request.time_limit).end(start);
+        let book = |&(_, _, node): &(Time, bool, NodeId)| {
+            let by_then = self.rooms_to_come(node, holder).take_while(|(time, _)| *time <= start);
+            let (_, room) = by_then.last().expect("the first room is the present one");
+            let class = self.cluster.class_of(node);
+            let need = class.need(&shape.ask);
+            let slack =
+                room.minus(&class.room_required(&shape.ask, &need, room.get(ResourceId::GPU)));
+            (node, Booking { holder, shape: shape_id, start, end, need, slack })
+        };
+        ready.iter().take(wanted).map(book).collect()
+    }
+
+    fn candidates(&self, holder: JobId, shape: &Shape) -> impl Iterator<Item = NodeId> {
+        let mut nodes = self.reservations.former_nodes.clone();
+        if let Some(name) = &shape.request.node {
+            nodes.extend(self.cluster.find(name));
+        } else {
+            let small = self.cluster.nodes.len() <= SMALL_CLUSTER;
+            let each =
+                if small { usize::MAX } else { shape.request.nodes as usize + SPARE_CANDIDATES };
+            for class in self.cluster.classes_for(&shape.ask) {
+                nodes.extend(class.now.emptiest().take(each));
+            }
+        }
+        for borrower in self.allocations.loans.get(&holder).into_iter().flatten() {
+            nodes.extend(self.allocations.by_job[borrower].parts.iter().map(|part| part.node));
+        }
+        nodes.sort_unstable();
+        nodes.dedup();
+        nodes.retain(|&node| {
+            self.cluster.fit(shape, node, &self.cluster.class_of(node).capacity).is_some()
+        });
+        nodes.into_iter()
+    }
+
+    /// A node's room now, and after each planned departure. The holder's loans count as gone,
+    /// and earlier reservations as already running.
+    fn rooms_to_come(&self, id: NodeId, holder: JobId) -> impl Iterator<Item = (Time, Resources)> {
+        let node = &self.cluster[id];
+        let loans = self.allocations.loans.get(&holder);
+        let lent = move |job: JobId| loans.is_some_and(|borrowers| borrowers.contains(&job));
+        let draining = !node.leaving.is_zero();
+        let stays = move |job: JobId| {
+            !(lent(job) || draining && self.allocations.by_job[&job].phase.is_leaving())
+        };
+        let mut used = node.used_soon();
+        if loans.is_some() {
+            node.occupants.iter().filter(|(key, _)| lent(key.1)).for_each(|(_, part)| used -= part);
+        }
+        let bookings = self.reservations.bookings.get(&id).into_iter().flatten();
+        let bookings = bookings.map(|it| (it.end, &it.need)).sorted_by_key(|&(end, _)| end);
+        bookings.clone().for_each(|(_, need)| used += need);
+
+        let capacity = &self.cluster.class_of(id).capacity;
+        let staying = node.departures(self.now).filter(move |&(_, job, _)| stays(job));
+        let departures =
+            staying.map(|(end, _, part)| (end, part)).merge_by(bookings, |a, b| a.0 <= b.0);
+        [(self.now, capacity.minus(&used))].into_iter().chain(departures.map(move |(end, part)| {
+            used -= part;
+            (end, capacity.minus(&used))
+        }))
+    }
+}

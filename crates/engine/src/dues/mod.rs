@@ -1,0 +1,145 @@
+//! Dues: what each member would hold in a perfectly fair division of the cluster.
+
+mod curve;
+mod fill;
+
+use std::collections::BTreeMap;
+
+use self::fill::{Branch, Stream};
+use crate::engine::Engine;
+use crate::resources::{Fluid, MILLICPUS_PER_CPU, ResourceId, ResourceSet, Resources};
+use crate::shapes::Shape;
+use crate::tree::{Member, MemberId, ROOT, Role, Scale};
+
+/// The default, for a member that arrived since dues were last worked out, is "under its due".
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Due {
+    pub(crate) amounts: Fluid,
+    /// The resources that are wanted beyond the cluster, or beyond a maximum over this member.
+    pub(crate) contended: ResourceSet,
+    /// Its due is less than its demand.
+    pub(crate) rationed: bool,
+}
+
+pub(crate) type Dues = Vec<(MemberId, Due)>;
+
+impl Due {
+    /// Whether a member that holds this much is still due more work of this kind.
+    pub(crate) fn has_room(&self, held: &Resources, kind: ResourceSet, scale: &Scale) -> bool {
+        let under = |it| (held.get(it) as f64) < self.amounts.get(it) - scale.tolerance(it);
+        !self.rationed || (kind & self.contended).iter().all(under)
+    }
+
+    pub(crate) fn is_exceeded(
+        &self,
+        held: &Resources,
+        resource: ResourceId,
+        scale: &Scale,
+    ) -> bool {
+        held.get(resource) as f64 > self.amounts.get(resource) + scale.tolerance(resource)
+    }
+
+    /// Whether `held` stays within the due, rounded up to a whole CPU or GPU, in each contended
+    /// resource of `kind`. Memory stretches with them, or the rounding would be of no use.
+    pub(crate) fn covers(&self, held: &Resources, kind: ResourceSet, scale: &Scale) -> bool {
+        let rounded = |resource: ResourceId| {
+            let unit = if resource == ResourceId::CPU { MILLICPUS_PER_CPU as f64 } else { 1.0 };
+            ((self.amounts.get(resource) - scale.tolerance(resource)) / unit).ceil() * unit
+        };
+        let contended = kind & self.contended;
+        let whole = || contended.iter().filter(|&it| it != ResourceId::MEMORY);
+        let stretches = whole().map(|it| rounded(it) / self.amounts.get(it));
+        let memory = self.amounts.get(ResourceId::MEMORY) * stretches.fold(1.0, f64::max);
+        whole().all(|it| held.get(it) as f64 <= rounded(it))
+            && (!contended.contains(ResourceId::MEMORY)
+                || held.get(ResourceId::MEMORY) as f64
+                    <= memory + scale.tolerance(ResourceId::MEMORY))
+    }
+}
+
+/// Whether past usage scales the weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Weights {
+    WithHistory,
+    Plain,
+}
+
+impl Weights {
+    /// An eviction must be justified under each.
+    pub(crate) const BOTH: [Self; 2] = [Self::Plain, Self::WithHistory];
+
+    pub(crate) fn due(self, member: &Member) -> &Due {
+        match self {
+            Self::WithHistory => &member.due_with_history,
+            Self::Plain => &member.due,
+        }
+    }
+
+    pub(crate) fn of(self, member: &Member) -> f64 {
+        match self {
+            Self::WithHistory => member.weight_with_history,
+            Self::Plain => member.weight,
+        }
+    }
+}
+
+impl Engine {
+    /// The due of every member that holds or wants something.
+    pub(crate) fn dues(&self, weights: Weights) -> Dues {
+        let mut root = self.branch(ROOT, weights);
+        root.max = self.tree.scale.capacity.iter().collect();
+        root.fill(&self.tree.scale);
+        let mut dues = Dues::with_capacity(self.tree.active_members + 1);
+        self.read_dues(ROOT, &root, ResourceSet::default(), &mut dues);
+        dues
+    }
+
+    fn branch(&self, id: MemberId, weights: Weights) -> Branch {
+        let member = &self.tree[id];
+        let children = match member.role {
+            Role::App => self.streams(id).map(Branch::of_stream).collect(),
+            _ => member.active.iter().map(|&child| self.branch(child, weights)).collect(),
+        };
+        let guarantee = member.guarantee.fluid().iter().collect();
+        let max = member.max.iter().map(|(resource, bound)| (resource, bound as f64)).collect();
+        Branch::new(weights.of(member), guarantee, max, children)
+    }
+
+    fn streams(&self, app: MemberId) -> impl Iterator<Item = Stream> {
+        let mut by_kind = BTreeMap::<ResourceSet, (Fluid, Fluid)>::new();
+        for (kind, held) in &self.tree[app].holdings {
+            by_kind.entry(*kind).or_default().0 = held.fluid();
+        }
+        for group in self.backlog.groups_of(app) {
+            let shape = &self.shapes[group.shape];
+            let could_run = group.offered.min(self.most_that_could_run(app, shape));
+            by_kind.entry(shape.kind).or_default().1 += &shape.typical.scaled(could_run as f64);
+        }
+        by_kind.into_iter().map(|(kind, (held, waiting))| Stream::new(kind, held, waiting))
+    }
+
+    /// Demand that could never be met would take due from those who can use it.
+    fn most_that_could_run(&self, app: MemberId, shape: &Shape) -> u64 {
+        let too_large = self.tree.ancestors(app).any(|it| !self.tree[it].max.admits(&shape.least));
+        match () {
+            () if too_large => 0,
+            () if shape.request.protected => shape.most.min(self.protected_places(app, shape)),
+            () => shape.most,
+        }
+    }
+
+    fn read_dues(&self, id: MemberId, branch: &Branch, above: ResourceSet, dues: &mut Dues) {
+        let scale = &self.tree.scale;
+        let demand = branch.demand();
+        let short = |it, amount: f64| demand.get(it) > amount + scale.tolerance(it);
+        let exhausted = branch.max.iter().filter(|&&(resource, bound)| {
+            short(resource, bound) && branch.total.get(resource) >= bound * (1.0 - 1e-6)
+        });
+        let contended = above | exhausted.map(|&(resource, _)| resource).collect();
+        let rationed = demand.kind().iter().any(|it| short(it, branch.total.get(it)));
+        dues.push((id, Due { amounts: branch.total.clone(), contended, rationed }));
+        for (&child, branch) in self.tree[id].active.iter().zip(&branch.children) {
+            self.read_dues(child, branch, contended, dues);
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! The engine's state, and the events that a driver tells it of.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use roaring::RoaringBitmap;
+use smallvec::SmallVec;
+
+use crate::ageing::Ageing;
+use crate::allocation::{Allocations, Part, Phase, Setbacks};
+use crate::backlog::{Backlog, Batch, BatchId};
+use crate::cluster::{Cluster, NodeId, NodeSpec};
+use crate::cycle::{Reservations, Upkeep};
+use crate::dependencies::Dependencies;
+use crate::history::Meter;
+use crate::job::{JobId, JobRange, Submission};
+use crate::order::Order;
+use crate::policy::Policy;
+use crate::resources::TooManyResources;
+use crate::shapes::Shapes;
+use crate::time::Time;
+use crate::tree::Tree;
+
+/// What the driver must do.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// Launch a job, and call [`Engine::finish`] when it has ended or could not be launched.
+    Start {
+        /// The job.
+        job: JobId,
+        /// What it has on each node.
+        parts: SmallVec<[Part; 1]>,
+    },
+    /// Warn a running job, and kill it if it outlasts its grace.
+    Evict(Eviction),
+    /// End a running job that was cancelled.
+    Stop(JobId),
+    /// Record that jobs which were not running will never run.
+    Cancelled {
+        /// The jobs.
+        jobs: JobRange,
+        /// Why.
+        cause: Cancellation,
+    },
+}
+
+/// A running job must make way for a waiting one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Eviction {
+    /// The victim.
+    pub job: JobId,
+    /// The job that gets the room.
+    pub claimant: JobId,
+    /// The time between the warning and the kill.
+    pub grace: Duration,
+    /// The victim ran in the claimant's reserved room, rather than above its owner's due.
+    pub loan: bool,
+}
+
+/// Why waiting jobs were cancelled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cancellation {
+    /// By [`Engine::cancel`].
+    Requested,
+    /// They waited for this job, which did not succeed.
+    Dependency(JobId),
+}
+
+/// How an attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The job is done, and those that wait for it may run.
+    Succeeded,
+    /// The job is over, and those that wait for it are cancelled.
+    Failed,
+    /// The job waits again.
+    Requeued,
+}
+
+/// A job that was already running when the engine was made.
+#[derive(Clone, Debug)]
+pub struct Adoption {
+    /// A job that has been submitted.
+    pub job: JobId,
+    /// Its nodes, each with its GPUs there.
+    pub nodes: Vec<(NodeId, Vec<u32>)>,
+    /// When it started.
+    pub started: Time,
+    /// It has been told to make way.
+    pub evicted: bool,
+}
+
+/// The scheduler. Times passed to it should not go back; one that does is taken as the latest.
+#[derive(Clone, Debug, Default)]
+pub struct Engine {
+    pub(crate) now: Time,
+    pub(crate) policy: Policy,
+    pub(crate) cluster: Cluster,
+    pub(crate) capacity_meter: Meter,
+    /// The part of a full history that lies before records began.
+    pub(crate) unrecorded: f64,
+    pub(crate) tree: Tree,
+    pub(crate) shapes: Shapes,
+    pub(crate) backlog: Backlog,
+    pub(crate) dependencies: Dependencies,
+    pub(crate) order: Order,
+    pub(crate) ageing: Ageing,
+    pub(crate) allocations: Allocations,
+    pub(crate) reservations: Reservations,
+    pub(crate) upkeep: Upkeep,
+    pub(crate) effects: Vec<Effect>,
+}
+
+impl Engine {
+    /// An engine with no nodes and no jobs, whose records begin at `now`.
+    pub fn new(now: Time, policy: Policy) -> Self {
+        let capacity_meter = Meter { at: now, ..Meter::default() };
+        let mut engine = Self { now, capacity_meter, unrecorded: 1.0, ..Self::default() };
+        engine.set_policy(now, policy);
+        engine
+    }
+
+    /// The policy in force.
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Replaces the policy. A queue that it drops stays, with no settings, until its jobs end.
+    pub fn set_policy(&mut self, now: Time, policy: Policy) {
+        self.advance(now);
+        for member in self.tree.members.values_mut() {
+            member.meter.advance(self.now, &member.held, self.policy.half_life);
+        }
+        self.policy = policy;
+        self.upkeep.unsettle();
+    }
+
+    /// Adds a node, or changes the one of that name, and brings it up.
+    pub fn set_node(&mut self, now: Time, spec: &NodeSpec) -> Result<NodeId, TooManyResources> {
+        self.advance(now);
+        let node = self.cluster.set(spec)?;
+        self.abandon_claims_on(node);
+        Ok(node)
+    }
+
+    /// Starts nothing more on a node until it is set again. Its running jobs stay on the books.
+    pub fn take_node_down(&mut self, now: Time, node: NodeId) {
+        self.advance(now);
+        self.cluster.set_up(node, false);
+        self.abandon_claims_on(node);
+    }
+
+    fn abandon_claims_on(&mut self, node: NodeId) {
+        while let Some(&(job, _)) = self.cluster[node].claimants.last() {
+            self.abandon_claim(job);
+        }
+        self.upkeep.unsettle();
+    }
+
+    /// Queues jobs. One that can never run waits for ever; [`Self::check`] finds those first.
+    pub fn submit(&mut self, now: Time, submission: &Submission) -> Result<(), TooManyResources> {
+        self.advance(now);
+        let shape = self.shapes.acquire(&submission.request, &mut self.cluster)?;
+        let app = self.tree.enter_app(&submission.owner, &self.policy);
+        self.tree[app].submissions += 1;
+        for &jobs in &submission.after {
+            self.dependencies.add(submission.jobs.first, jobs);
+        }
+        let batch = self.backlog.insert(Batch {
+            jobs: submission.jobs,
+            app,
+            shape,
+            priority: submission.priority,
+            throttle: submission.throttle,
+            notice: submission.notice,
+            ready: self.now,
+            unmet_dependencies: submission.after.len() as u32,
+            waiting: RoaringBitmap::new(),
+            held: RoaringBitmap::new(),
+            allocated: 0,
+            offered: 0,
+        });
+        self.update_batch(batch, |batch| {
+            batch.ready = submission.submitted;
+            batch.waiting.insert_range(0..submission.jobs.count);
+        });
+        Ok(())
+    }
+
+    /// Keeps those of `jobs` that are waiting from starting, and returns them.
+    pub fn hold(&mut self, now: Time, jobs: JobRange) -> Vec<JobRange> {
+        self.advance(now);
+        let Some(id) = self.backlog.batch_of(jobs.first) else { return Vec::new() };
+        self.abandon_claims_among(id, jobs);
+        let moved = self.select(id, jobs, |batch| &batch.waiting);
+        self.update_batch(id, |batch| {
+            batch.waiting -= &moved;
+            batch.held |= &moved;
+        });
+        self.ranges(id, &moved)
+    }
+
+    /// Lets those of `jobs` that are held wait again, and returns them.
+    pub fn release(&mut self, now: Time, jobs: JobRange) -> Vec<JobRange> {
+        self.advance(now);
+        let Some(id) = self.backlog.batch_of(jobs.first) else { return Vec::new() };
+        let moved = self.select(id, jobs, |batch| &batch.held);
+        self.update_batch(id, |batch| {
+            batch.held -= &moved;
+            batch.waiting |= &moved;
+        });
+        self.ranges(id, &moved)
+    }
+
+    /// Cancels those of `jobs` that have not ended, and all that depend on them. Returns how many
+    /// of `jobs` that was.
+    pub fn cancel(&mut self, now: Time, jobs: JobRange) -> u64 {
+        self.advance(now);
+        let Some(id) = self.backlog.batch_of(jobs.first) else { return 0 };
+        self.abandon_claims_among(id, jobs);
+        let running = self.allocations.among(self.backlog[id].app, jobs);
+        for &job in &running {
+            self.mark_leaving(job, Phase::Cancelled);
+            self.effects.push(Effect::Stop(job));
+        }
+        let withdrawn = self.withdraw(id, jobs);
+        let cause = Cancellation::Requested;
+        self.effects.extend(withdrawn.iter().map(|&jobs| Effect::Cancelled { jobs, cause }));
+        let waiting: u64 = withdrawn.iter().map(|jobs| u64::from(jobs.count)).sum();
+        self.conclude(id, withdrawn, false);
+        waiting + running.len() as u64
+    }
+
+    /// A job that was started has stopped, and its room is free.
+    pub fn finish(&mut self, now: Time, job: JobId, outcome: Outcome) {
+        self.advance(now);
+        self.vacate(job);
+        let allocation = self.deallocate(job, outcome == Outcome::Requeued);
+        if outcome == Outcome::Requeued {
+            let setbacks = self.allocations.setbacks.entry(job).or_default();
+            setbacks.evictions += u32::from(allocation.phase == Phase::Evicted);
+            setbacks.requeued = self.now;
+        } else {
+            self.allocations.setbacks.remove(&job);
+            self.conclude(allocation.batch, vec![job.into()], outcome == Outcome::Succeeded);
+        }
+    }
+
+    /// In a restore: these tasks of a submission just made had already ended.
+    pub fn restore_ended(&mut self, jobs: JobRange) {
+        if let Some(id) = self.backlog.batch_of(jobs.first) {
+            self.withdraw(id, jobs);
+            self.close_if_ended(id);
+        }
+    }
+
+    /// In a restore: this job had been evicted so often, and was last requeued then.
+    pub fn restore_evictions(&mut self, job: JobId, evictions: u32, requeued: Time) {
+        self.allocations.setbacks.insert(job, Setbacks { evictions, requeued });
+    }
+
+    /// In a restore: this job of a submission just made is running.
+    pub fn adopt(&mut self, adoption: Adoption) {
+        let batch = self.backlog.batch_of(adoption.job).expect("the job has been submitted");
+        let ask = &self.shapes[self.backlog[batch].shape].ask;
+        let part =
+            |(node, gpus)| Part { node, amounts: self.cluster.class_of(node).need(ask), gpus };
+        self.allocate(batch, adoption.job, adoption.nodes.into_iter().map(part).collect());
+        self.occupy(adoption.job, adoption.started);
+        if adoption.evicted {
+            self.mark_leaving(adoption.job, Phase::Evicted);
+        }
+    }
+
+    /// Hands over what the driver must do, in order.
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    fn abandon_claims_among(&mut self, id: BatchId, jobs: JobRange) {
+        for job in self.allocations.among(self.backlog[id].app, jobs) {
+            if self.allocations.by_job[&job].phase == Phase::Claimed {
+                self.abandon_claim(job);
+            }
+        }
+    }
+
+    /// Takes out for good those of `jobs` that are waiting or held, and returns them.
+    fn withdraw(&mut self, id: BatchId, jobs: JobRange) -> Vec<JobRange> {
+        let gone = self.select(id, jobs, |it| &it.waiting) | self.select(id, jobs, |it| &it.held);
+        self.update_batch(id, |batch| {
+            batch.waiting -= &gone;
+            batch.held -= &gone;
+        });
+        let gone = self.ranges(id, &gone);
+        for &jobs in &gone {
+            self.forgive_loans(jobs);
+            self.allocations.setbacks.extract_if(jobs.first..=jobs.last(), |_, _| true).count();
+        }
+        gone
+    }
+
+    /// Tells the dependants of jobs that have ended. A loop, since a chain can be very long.
+    fn conclude(&mut self, id: BatchId, ended: Vec<JobRange>, succeeded: bool) {
+        let mut dependants = self.take_dependants(id, &ended, succeeded);
+        while let Some((dependant, awaited)) = dependants.pop() {
+            let Some(id) = self.backlog.batch_of(dependant) else { continue };
+            if succeeded {
+                self.update_batch(id, |batch| batch.unmet_dependencies -= 1);
+                continue;
+            }
+            let withdrawn = self.withdraw(id, self.backlog[id].jobs);
+            let cause = Cancellation::Dependency(awaited);
+            self.effects.extend(withdrawn.iter().map(|&jobs| Effect::Cancelled { jobs, cause }));
+            dependants.extend(self.take_dependants(id, &withdrawn, false));
+        }
+    }
+
+    fn take_dependants(
+        &mut self,
+        id: BatchId,
+        ended: &[JobRange],
+        succeeded: bool,
+    ) -> Vec<(JobId, JobId)> {
+        let batch = &self.backlog[id];
+        let mut dependants = Vec::new();
+        for &jobs in ended {
+            dependants.extend(self.dependencies.take_on_tasks(jobs));
+            if !succeeded || batch.has_ended() {
+                let of_array = self.dependencies.take_on_array(batch.jobs.first);
+                dependants.extend(of_array.into_iter().map(|dependant| (dependant, jobs.first)));
+            }
+        }
+        self.close_if_ended(id);
+        dependants
+    }
+
+    fn close_if_ended(&mut self, id: BatchId) {
+        if self.backlog[id].has_ended() {
+            let batch = self.backlog.remove(id);
+            self.shapes.release(batch.shape, &self.cluster.catalog);
+            self.tree[batch.app].submissions -= 1;
+        }
+    }
+
+    fn select(
+        &self,
+        id: BatchId,
+        jobs: JobRange,
+        from: impl Fn(&Batch) -> &RoaringBitmap,
+    ) -> RoaringBitmap {
+        let mut selected = RoaringBitmap::new();
+        selected.insert_range(self.backlog[id].offsets(jobs));
+        selected & from(&self.backlog[id])
+    }
+
+    fn ranges(&self, id: BatchId, offsets: &RoaringBitmap) -> Vec<JobRange> {
+        let mut offsets = offsets.iter();
+        let range = |run: RangeInclusive<u32>| JobRange {
+            first: self.backlog[id].job(*run.start()),
+            count: run.end() - run.start() + 1,
+        };
+        std::iter::from_fn(|| offsets.next_range()).map(range).collect()
+    }
+}

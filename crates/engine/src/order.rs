@@ -1,0 +1,261 @@
+//! The order in which waiting work is served, kept sorted as shares move.
+//!
+//! Each kind of job has its own copy of the tree, made of *lanes*, with only the members that
+//! wait for that kind. A member can be at its due in CPUs and under it in GPUs, so it has a rank
+//! for each kind; and when no GPU is free, all GPU work is passed over at once.
+
+use std::cell::Cell;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::ops::Bound::{Excluded, Unbounded};
+
+use smallvec::SmallVec;
+
+use crate::job::JobId;
+use crate::resources::ResourceSet;
+use crate::shapes::ShapeId;
+use crate::table::{Id, Table, define_id};
+use crate::tree::{MemberId, ROOT, Tree};
+
+define_id!(LaneId);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Need {
+    UnderGuarantee,
+    UnderDue,
+    Served,
+}
+
+/// A member's place among its siblings; the least goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub(crate) need: Need,
+    weighted_share: u64,
+    weighted_usage: u64,
+    turn: u64,
+    pub(crate) member: MemberId,
+}
+
+impl Rank {
+    fn of(tree: &Tree, id: MemberId, kind: ResourceSet) -> Self {
+        let member = &tree[id];
+        let guaranteed = member.guaranteed_for(kind);
+        let under = |it| member.standing.get(it) < member.guarantee.get(it);
+        let need = if !guaranteed.is_empty() && guaranteed.iter().all(under) {
+            Need::UnderGuarantee
+        } else if member.due_with_history.has_room(&member.standing, kind, &tree.scale) {
+            Need::UnderDue
+        } else {
+            Need::Served
+        };
+        let share = tree.scale.share_of(&member.standing);
+        Self {
+            need,
+            weighted_share: sortable(share / member.weight_with_history),
+            weighted_usage: sortable(member.usage / member.weight),
+            turn: member.turn,
+            member: id,
+        }
+    }
+}
+
+/// A number that is not negative, as an integer of the same order. The last digits are rounded
+/// away, so that 0.15 / 3 ties with 0.05.
+pub(crate) fn sortable(value: f64) -> u64 {
+    (value.to_bits() + (1 << 15)) >> 16
+}
+
+/// A submission's place within its app; the least goes first.
+pub(crate) type JobRank = (Reverse<i32>, JobId);
+
+#[derive(Clone, Debug)]
+struct Lane {
+    parent: Option<LaneId>,
+    rank: Rank,
+    children: BTreeSet<(Rank, LaneId)>,
+    /// In an app: each waiting shape, by its first submission.
+    shapes: BTreeMap<JobRank, ShapeId>,
+    /// How far the walk numbered `walk` has got. Serving a member only ever moves it back, so
+    /// what lies before the cursor stays passed.
+    cursor: Cell<Cursor>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Cursor {
+    walk: u64,
+    child: Option<(Rank, LaneId)>,
+    job: Option<JobRank>,
+}
+
+/// The waiting jobs of one app and shape, as a walk meets them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stop {
+    pub(crate) app: MemberId,
+    pub(crate) shape: ShapeId,
+    lane: LaneId,
+    job: JobRank,
+}
+
+/// What a walk may pass without stopping.
+pub(crate) trait Sieve {
+    fn skips_member(&self, rank: Rank, kind: ResourceSet) -> bool;
+    fn skips_shape(&self, shape: ShapeId) -> bool;
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Order {
+    lanes: Table<LaneId, Lane>,
+    /// Each member's lanes, indexed as the tree is.
+    by_member: Vec<SmallVec<[(ResourceSet, LaneId); 2]>>,
+    walk: u64,
+}
+
+impl Order {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lanes.len() == 0
+    }
+
+    /// Moves an app's waiting shape within its lane. `None` is not waiting.
+    pub(crate) fn shift(
+        &mut self,
+        tree: &Tree,
+        (app, shape, kind): (MemberId, ShapeId, ResourceSet),
+        from: Option<JobRank>,
+        to: Option<JobRank>,
+    ) {
+        if from == to {
+            return;
+        }
+        let lane = self.open(tree, app, kind);
+        let shapes = &mut self.lanes[lane].shapes;
+        if let Some(from) = from {
+            shapes.remove(&from);
+        }
+        shapes.extend(to.map(|to| (to, shape)));
+        self.close_if_empty(lane);
+    }
+
+    fn lanes_of(&self, member: MemberId) -> &[(ResourceSet, LaneId)] {
+        self.by_member.get(member.index()).map_or(&[], |lanes| lanes)
+    }
+
+    fn open(&mut self, tree: &Tree, member: MemberId, kind: ResourceSet) -> LaneId {
+        if let Some(&(_, lane)) = self.lanes_of(member).iter().find(|lane| lane.0 == kind) {
+            return lane;
+        }
+        let parent = tree[member].parent.map(|parent| self.open(tree, parent, kind));
+        let rank = Rank::of(tree, member, kind);
+        let (children, shapes, cursor) = Default::default();
+        let lane = self.lanes.insert(Lane { parent, rank, children, shapes, cursor });
+        if self.by_member.len() <= member.index() {
+            self.by_member.resize(member.index() + 1, SmallVec::new());
+        }
+        self.by_member[member.index()].push((kind, lane));
+        if let Some(parent) = parent {
+            self.lanes[parent].children.insert((rank, lane));
+        }
+        lane
+    }
+
+    fn close_if_empty(&mut self, id: LaneId) {
+        if self.lanes[id].shapes.is_empty() && self.lanes[id].children.is_empty() {
+            let lane = self.lanes.remove(id);
+            self.by_member[lane.rank.member.index()].retain(|lane| lane.1 != id);
+            if let Some(parent) = lane.parent {
+                self.lanes[parent].children.remove(&(lane.rank, id));
+                self.close_if_empty(parent);
+            }
+        }
+    }
+
+    /// Follows a change in what an app holds.
+    pub(crate) fn rerank_lineage(&mut self, tree: &Tree, app: MemberId) {
+        tree.ancestors(app).for_each(|member| self.rerank(tree, member));
+    }
+
+    pub(crate) fn rerank(&mut self, tree: &Tree, member: MemberId) {
+        for &(kind, id) in self.by_member.get(member.index()).into_iter().flatten() {
+            let Some(parent) = self.lanes[id].parent else { continue };
+            let rank = Rank::of(tree, member, kind);
+            let former = std::mem::replace(&mut self.lanes[id].rank, rank);
+            if former != rank {
+                self.lanes[parent].children.remove(&(former, id));
+                self.lanes[parent].children.insert((rank, id));
+            }
+        }
+    }
+
+    /// Starts again from the front.
+    pub(crate) fn begin_walk(&mut self) {
+        self.walk += 1;
+    }
+
+    /// The first work in order that this walk has not passed. It is met again until it is passed.
+    pub(crate) fn next(&self, sieve: &impl Sieve) -> Option<Stop> {
+        let roots = self.lanes_of(ROOT).iter();
+        let roots = roots.filter(|&&(kind, lane)| !sieve.skips_member(self.lanes[lane].rank, kind));
+        let firsts = roots.filter_map(|&(kind, lane)| self.first_in(lane, kind, sieve));
+        firsts.min_by(|a, b| self.ranks(a).cmp(&self.ranks(b)).then(a.job.cmp(&b.job)))
+    }
+
+    pub(crate) fn pass(&self, stop: Stop) {
+        let cursor = Cursor { walk: self.walk, child: None, job: Some(stop.job) };
+        self.lanes[stop.lane].cursor.set(cursor);
+    }
+
+    fn first_in(&self, id: LaneId, kind: ResourceSet, sieve: &impl Sieve) -> Option<Stop> {
+        fn after<T>(passed: Option<T>) -> (Bound<T>, Bound<T>) {
+            (passed.map_or(Unbounded, Excluded), Unbounded)
+        }
+        let lane = &self.lanes[id];
+        let mut cursor = lane.cursor.get();
+        if cursor.walk != self.walk {
+            cursor = Cursor { walk: self.walk, ..Cursor::default() };
+        }
+        let mut first = None;
+        for (&job, &shape) in lane.shapes.range(after(cursor.job)) {
+            if !sieve.skips_shape(shape) {
+                first = Some(Stop { app: lane.rank.member, shape, lane: id, job });
+                break;
+            }
+            cursor.job = Some(job);
+        }
+        for &(rank, child) in lane.children.range(after(cursor.child)) {
+            if !sieve.skips_member(rank, kind) {
+                first = self.first_in(child, kind, sieve);
+                if first.is_some() {
+                    break;
+                }
+            }
+            cursor.child = Some((rank, child));
+        }
+        lane.cursor.set(cursor);
+        first
+    }
+
+    /// From the top down, the root left out.
+    fn ranks(&self, stop: &Stop) -> SmallVec<[&Rank; 8]> {
+        let lanes = std::iter::successors(Some(stop.lane), |&lane| self.lanes[lane].parent);
+        let mut ranks: SmallVec<_> = lanes.map(|lane| &self.lanes[lane].rank).collect();
+        ranks.pop();
+        ranks.reverse();
+        ranks
+    }
+
+    /// Checks every rank against a fresh one, and returns the waiting shapes.
+    pub(crate) fn audit(&self, tree: &Tree) -> BTreeSet<(MemberId, ShapeId, JobRank)> {
+        for &(kind, id) in self.by_member.iter().flatten() {
+            let lane = &self.lanes[id];
+            assert!(!lane.shapes.is_empty() || !lane.children.is_empty(), "an empty lane is open");
+            if let Some(parent) = lane.parent {
+                assert_eq!(lane.rank, Rank::of(tree, lane.rank.member, kind));
+                assert!(self.lanes[parent].children.contains(&(lane.rank, id)));
+            }
+        }
+        let lanes = self.lanes.iter().map(|(_, lane)| lane);
+        lanes
+            .flat_map(|it| it.shapes.iter().map(|(&job, &shape)| (it.rank.member, shape, job)))
+            .collect()
+    }
+}
