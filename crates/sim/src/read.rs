@@ -1,0 +1,252 @@
+//! The scenario file.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use apportion_engine::{Amounts, JobId, JobRange, NodeSpec, Policy, Request, Time, names};
+use apportion_notation::document::{Diagnostic, Document, Problem, Table, Value};
+use apportion_notation::{explain, name, policy, quantity};
+
+use crate::expectation::Expectation;
+use crate::scenario::{Arrival, Event, Scenario};
+
+const MOST_NODES: u32 = 100_000;
+const MOST_JOBS: u32 = 20_000_000;
+
+impl Scenario {
+    /// Reads a scenario file.
+    pub fn read(document: &Document) -> Result<Self, Diagnostic> {
+        document.read(scenario)
+    }
+
+    /// The resources of the nodes at the start.
+    pub fn capacity(&self) -> Amounts {
+        capacity(&self.nodes)
+    }
+}
+
+fn capacity(nodes: &[NodeSpec]) -> Amounts {
+    let mut total = Amounts::new();
+    for node in nodes {
+        let gpus = node.capacity.get(names::GPU).copied().unwrap_or(0);
+        let model = node.gpu_model.as_deref().map(|model| (names::of_gpu_model(model), gpus));
+        for (resource, amount) in node.capacity.clone().into_iter().chain(model) {
+            *total.entry(resource).or_default() += amount;
+        }
+    }
+    total
+}
+
+/// Positions of the arrivals that have names.
+pub(crate) struct Named(BTreeMap<String, usize>);
+
+impl Named {
+    pub(crate) fn find(&self, value: &Value) -> Result<usize, Problem> {
+        let wanted = value.text()?;
+        self.0.get(&*wanted).copied().ok_or_else(|| {
+            let problem = value.problem(format!("no earlier [[jobs]] has the name {wanted:?}"));
+            match name::nearest(&wanted, self.0.keys().map(String::as_str)) {
+                Some(meant) => problem.help(format!("did you mean {meant:?}?")),
+                None => problem,
+            }
+        })
+    }
+}
+
+fn scenario(value: &Value) -> Result<Scenario, Problem> {
+    let file = value.table(&["until", "policy", "nodes", "jobs", "events", "expect"])?;
+    let until = file.read("until", time)?;
+    let mut node_names = BTreeSet::new();
+    let nodes = read_nodes(&file, &mut node_names, false)?;
+    if nodes.is_empty() {
+        return Err(file.problem("the scenario has no nodes").help("add [[nodes]], with cpu = 8"));
+    }
+    let capacity = capacity(&nodes);
+    let policy = file.read("policy", |it| policy::from_value(it, &capacity))?.unwrap_or_default();
+
+    let mut tables = file.each("jobs", |value| {
+        let table = value.table(&JOB_KEYS)?;
+        Ok((table.read("at", time)?.unwrap_or_default(), table))
+    })?;
+    tables.sort_by_key(|&(at, _)| at);
+    let (mut named, mut arrivals) = (Named(BTreeMap::new()), Vec::<Arrival>::new());
+    for (at, table) in &tables {
+        let first = arrivals.last().map_or(1, |last| last.jobs.last().0 + 1);
+        let arrival = arrival(table, *at, JobId(first), &named, until.is_some())?;
+        if let Some(name) = arrival.name.clone()
+            && named.0.insert(name, arrivals.len()).is_some()
+        {
+            return Err(table.require("name")?.problem("another [[jobs]] has this name"));
+        }
+        arrivals.push(arrival);
+    }
+
+    let mut events = file.each("events", |it| event(it, &named, &mut node_names, &capacity))?;
+    events.sort_by_key(|&(at, _)| at);
+    let later = events.iter().filter_map(|(_, event)| match event {
+        Event::Policy(policy) => Some(&**policy),
+        _ => None,
+    });
+    let policies: Vec<&Policy> = [&policy].into_iter().chain(later).collect();
+    for (arrival, (_, table)) in arrivals.iter().zip(&tables) {
+        if let Some(queue) = &arrival.queue
+            && !policies.iter().any(|policy| policy.has_queue(queue))
+        {
+            return Err(table.require("queue")?.problem(explain::unknown_queue(queue, &policy)));
+        }
+    }
+    let mut expectations = file.each("expect", |it| Expectation::read(it, &named, until))?;
+    expectations.sort_by_key(|expectation| expectation.at);
+    Ok(Scenario { until, policy, nodes, arrivals, events, expectations })
+}
+
+pub(crate) fn time(value: &Value) -> Result<Time, Problem> {
+    Ok(Time::ZERO + value.duration()?)
+}
+
+fn amount(table: &Table, resource: &str) -> Result<u64, Problem> {
+    Ok(table.read(resource, |it| it.parse(|text| quantity::amount(resource, text)))?.unwrap_or(0))
+}
+
+fn custom_resources(table: &Table) -> Result<Amounts, Problem> {
+    let read = |entry: &Value| {
+        name::check_custom_resource(entry.key).map_err(|message| entry.key_problem(message))?;
+        Ok((entry.key.to_owned(), entry.parse(quantity::count)?))
+    };
+    table.read("resources", Value::entries)?.unwrap_or_default().iter().map(read).collect()
+}
+
+/// `known` has the names so far. Only an event may name one of them again, to change it.
+fn read_nodes(
+    parent: &Table,
+    known: &mut BTreeSet<String>,
+    changes: bool,
+) -> Result<Vec<NodeSpec>, Problem> {
+    let keys = ["count", "name", "cpu", "memory", "gpu", "gpu_model", "resources", "labels"];
+    let groups = parent.each("nodes", |value| {
+        let table = value.table(&keys)?;
+        let count = table.read("count", |it| it.count(1..=MOST_NODES))?.unwrap_or(1);
+        if known.len() + count as usize > MOST_NODES as usize {
+            return Err(table.problem(format!("a scenario may have at most {MOST_NODES} nodes")));
+        }
+        let mut capacity = custom_resources(&table)?;
+        for resource in [names::CPU, names::MEMORY, names::GPU] {
+            capacity.insert(resource.to_owned(), amount(&table, resource)?);
+        }
+        quantity::check_node(&capacity).map_err(|message| table.problem(message))?;
+        let gpu_model = table.read("gpu_model", |it| it.name("GPU model"))?;
+        let stem = table.read("name", |it| it.name("node name"))?;
+        let node = |number: u32| {
+            let name = match &stem {
+                Some(name) if count == 1 => name.clone(),
+                Some(stem) => format!("{stem}{number}"),
+                None => format!("node{}", known.len() + 1),
+            };
+            if !known.insert(name.clone()) && !changes {
+                return Err(table.problem(format!("there is already a node named {name:?}")));
+            }
+            Ok(NodeSpec { name, capacity: capacity.clone(), gpu_model: gpu_model.clone() })
+        };
+        (1..=count).map(node).collect::<Result<Vec<_>, _>>()
+    })?;
+    Ok(groups.concat())
+}
+
+const JOB_KEYS: [&str; 20] = [
+    "user",
+    "queue",
+    "app",
+    "name",
+    "at",
+    "count",
+    "cpu",
+    "memory",
+    "gpu",
+    "gpu_model",
+    "resources",
+    "nodes",
+    "node",
+    "runtime",
+    "time",
+    "priority",
+    "protect",
+    "notice",
+    "throttle",
+    "after",
+];
+
+fn arrival(
+    table: &Table,
+    at: Time,
+    first: JobId,
+    named: &Named,
+    ends: bool,
+) -> Result<Arrival, Problem> {
+    let count = table.read("count", |it| it.count(1..=MOST_JOBS))?.unwrap_or(1);
+    if first.0 - 1 + u64::from(count) > u64::from(MOST_JOBS) {
+        return Err(table.problem(format!("a scenario may have at most {MOST_JOBS} jobs")));
+    }
+    let request = Request {
+        millicpus: amount(table, names::CPU)?,
+        memory: Some(amount(table, names::MEMORY)?),
+        gpus: amount(table, names::GPU)?,
+        gpu_model: table.read("gpu_model", |it| it.name("GPU model"))?,
+        custom: custom_resources(table)?,
+        nodes: table.read("nodes", |it| it.count(1..=MOST_NODES))?.unwrap_or(1),
+        node: table.read("node", |it| it.name("node name"))?,
+        time_limit: table.read("time", Value::duration)?,
+        protected: table.read("protect", Value::boolean)?.unwrap_or(false),
+    };
+    if request.gpu_model.is_some() && request.gpus == 0 {
+        return Err(table.require("gpu_model")?.problem("the job names a model, but no `gpu`"));
+    }
+    let runtime = table.read("runtime", Value::duration)?;
+    if runtime.is_none() && request.time_limit.is_none() && !ends {
+        return Err(table.problem("`runtime` is missing").help("or end the scenario with `until`"));
+    }
+    let priority =
+        |text: &str| text.parse().map_err(|_| format!("{text:?} is not a 32-bit integer"));
+    Ok(Arrival {
+        at,
+        jobs: JobRange { first, count },
+        name: table.read("name", |it| it.name("name"))?,
+        user: table.require("user")?.name("user name")?,
+        queue: table.read("queue", |it| Ok(it.text()?.into_owned()))?,
+        app: table.read("app", |it| it.name("app name"))?.unwrap_or_else(|| "default".to_owned()),
+        request,
+        priority: table.read("priority", |it| it.parse(priority))?.unwrap_or(0),
+        throttle: table.read("throttle", |it| it.count(1..=MOST_JOBS))?,
+        notice: table.read("notice", Value::duration)?.unwrap_or_default(),
+        after: table.each("after", |it| named.find(it))?,
+        runtime,
+    })
+}
+
+fn event(
+    value: &Value,
+    named: &Named,
+    nodes: &mut BTreeSet<String>,
+    capacity: &Amounts,
+) -> Result<(Time, Event), Problem> {
+    let table = value.table(&["at", "cancel", "hold", "release", "policy", "nodes", "down"])?;
+    let known_node = |name: &str| match nodes.contains(name) {
+        true => Ok(Event::Down(name.to_owned())),
+        false => Err(format!("there is no node named {name:?}")),
+    };
+    let events = [
+        table.read("down", |it| it.parse(known_node))?,
+        table.read("cancel", |it| named.find(it))?.map(Event::Cancel),
+        table.read("hold", |it| named.find(it))?.map(Event::Hold),
+        table.read("release", |it| named.find(it))?.map(Event::Release),
+        table
+            .read("policy", |it| policy::from_value(it, capacity))?
+            .map(|it| Event::Policy(it.into())),
+        table.read("nodes", |_| read_nodes(&table, nodes, true))?.map(Event::Nodes),
+    ];
+    let mut events = events.into_iter().flatten();
+    match (events.next(), events.next()) {
+        (Some(event), None) => Ok((time(table.require("at")?)?, event)),
+        _ => {
+            Err(table.problem("an event has one of cancel, hold, release, policy, nodes and down"))
+        }
+    }
+}

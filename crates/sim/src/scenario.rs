@@ -1,0 +1,55 @@
+//! A cluster, a policy, and what happens to them.
+
+use std::time::Duration;
+
+use apportion_engine::{JobRange, NodeSpec, Policy, Request, Time};
+
+use crate::expectation::Expectation;
+
+/// What a scenario file describes.
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub(crate) until: Option<Time>,
+    /// The policy at the start.
+    pub policy: Policy,
+    /// The nodes at the start.
+    pub nodes: Vec<NodeSpec>,
+    /// In order of arrival, which is the order of their ids.
+    pub(crate) arrivals: Vec<Arrival>,
+    /// In order of time.
+    pub(crate) events: Vec<(Time, Event)>,
+    /// In order of time; those for the end come last.
+    pub(crate) expectations: Vec<Expectation>,
+}
+
+/// Like jobs that are submitted together.
+#[derive(Clone, Debug)]
+pub(crate) struct Arrival {
+    pub(crate) at: Time,
+    pub(crate) jobs: JobRange,
+    pub(crate) name: Option<String>,
+    pub(crate) user: String,
+    pub(crate) queue: Option<String>,
+    pub(crate) app: String,
+    pub(crate) request: Request,
+    pub(crate) priority: i32,
+    pub(crate) throttle: Option<u32>,
+    pub(crate) notice: Duration,
+    /// Positions of earlier arrivals that must succeed first.
+    pub(crate) after: Vec<usize>,
+    /// With none, it runs until something stops it.
+    pub(crate) runtime: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Event {
+    /// Each names the position of an arrival.
+    Cancel(usize),
+    Hold(usize),
+    Release(usize),
+    Policy(Box<Policy>),
+    /// Adds these, or changes those of the same names.
+    Nodes(Vec<NodeSpec>),
+    /// The node is lost, and its jobs are requeued.
+    Down(String),
+}
