@@ -1,0 +1,94 @@
+//! A blocking client, which rides out a restart of its server.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::request::{Failure, Hello, Request, Response, Role};
+use crate::{VERSION, folder, frame};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+/// Why a request has no answer, or had a bad one.
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    /// Nothing listens there.
+    #[error("no server is running in {}: start one with `apportion up`, or name its folder with --dir", .0.display())]
+    NoServer(PathBuf),
+    /// Something is there, but cannot be used.
+    #[error("cannot use the server in {}: {}", .0.display(), .1)]
+    Unusable(PathBuf, io::Error),
+    /// The server went away, and may or may not have acted.
+    #[error("the server stopped before it answered, and has not come back")]
+    Lost,
+    /// The server said no.
+    #[error(transparent)]
+    Failure(#[from] Failure),
+}
+
+/// A connection to the server of one state folder.
+#[derive(Debug)]
+pub struct Client {
+    folder: PathBuf,
+    stream: UnixStream,
+    patience: Duration,
+}
+
+impl Client {
+    /// Connects, or fails at once.
+    pub fn connect(folder: &Path) -> Result<Self, ClientError> {
+        let patience = Duration::from_secs(10);
+        Ok(Self { folder: folder.to_owned(), stream: greet(folder)?, patience })
+    }
+
+    /// Sets how long a request waits for a server that has gone away.
+    pub fn set_patience(&mut self, patience: Duration) {
+        self.patience = patience;
+    }
+
+    /// Sends a request, again if the connection breaks, and returns the answer.
+    pub fn call(&mut self, request: &Request) -> Result<Response, ClientError> {
+        loop {
+            let sent = frame::write(&mut self.stream, request);
+            if let Some(error) = sent.err().filter(|error| error.kind() == ErrorKind::InvalidData) {
+                return Err(Failure::Invalid(error.to_string()).into());
+            }
+            // Even if the write failed, the server may have said why before it hung up.
+            match frame::read::<Result<Response, Failure>>(&mut self.stream) {
+                Ok(answer) => return Ok(answer?),
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    return Err(ClientError::Unusable(self.folder.clone(), error));
+                }
+                Err(_) => self.reconnect()?,
+            }
+        }
+    }
+
+    fn reconnect(&mut self) -> Result<(), ClientError> {
+        let lost = Instant::now();
+        loop {
+            std::thread::sleep(RETRY_PAUSE);
+            match greet(&self.folder) {
+                Ok(stream) => {
+                    self.stream = stream;
+                    return Ok(());
+                }
+                Err(_) if lost.elapsed() < self.patience && self.folder.exists() => {}
+                Err(_) => return Err(ClientError::Lost),
+            }
+        }
+    }
+}
+
+fn greet(folder: &Path) -> Result<UnixStream, ClientError> {
+    let mut stream = folder::connect(folder).map_err(|error| match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+            ClientError::NoServer(folder.to_owned())
+        }
+        _ => ClientError::Unusable(folder.to_owned(), error),
+    })?;
+    // If this fails, so will the first request, and that is where a failure is dealt with.
+    let _ = frame::write(&mut stream, &Hello { version: VERSION, role: Role::Client });
+    Ok(stream)
+}

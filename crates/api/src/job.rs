@@ -1,0 +1,109 @@
+//! A job as it is submitted.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// A job, or an array of like jobs. Amounts are per node.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NewJob {
+    /// Chosen at random by the client. A second submission with it gets the first one's id.
+    #[serde(with = "serde_bytes")]
+    pub key: [u8; 16],
+    /// A name for listings, which everyone sees.
+    pub name: Option<String>,
+    /// The queue; with none, the policy chooses.
+    pub queue: Option<String>,
+    /// The app; with none, `default`.
+    pub app: Option<String>,
+    /// Whom to charge instead of the submitter. For administrators.
+    pub charge_to: Option<String>,
+    /// Thousandths of a CPU.
+    pub millicpus: u64,
+    /// A hard limit, in bytes.
+    pub memory: Option<u64>,
+    /// GPUs.
+    pub gpus: u64,
+    /// The only model of GPU that will do.
+    pub gpu_model: Option<String>,
+    /// Resources that nodes declare.
+    pub resources: BTreeMap<String, u64>,
+    /// How many nodes.
+    pub nodes: u32,
+    /// The time limit.
+    pub time_limit_ms: Option<u64>,
+    /// Higher goes first, among the jobs of one app.
+    pub priority: i32,
+    /// Never to be evicted.
+    pub protect: bool,
+    /// Held from the start.
+    pub hold: bool,
+    /// Its own warning of an eviction or of its time limit.
+    pub warning: Option<Warning>,
+    /// Makes it an array.
+    pub array: Option<Array>,
+    /// Jobs or arrays that must succeed first.
+    pub after: Vec<u64>,
+    /// Where output goes: a path in which `%j`, `%A` and `%a` stand for ids and the index.
+    pub output: Option<ByteBuf>,
+    /// What to run.
+    pub command: Command,
+}
+
+/// What to run, and in what surroundings. Paths and arguments are bytes, as the kernel has them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Command {
+    /// The program, or the script's name, and then the arguments.
+    pub arguments: Vec<ByteBuf>,
+    /// The script's text, as it was at submission.
+    pub script: Option<ByteBuf>,
+    /// The working directory.
+    pub directory: ByteBuf,
+    /// `NAME=value` entries, each ended by a zero byte.
+    pub environment: ByteBuf,
+    /// The file mode mask.
+    pub umask: u32,
+    /// The soft limit on open files.
+    pub open_files: Option<u64>,
+}
+
+/// A signal that a job wants some time before it is killed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    /// The signal's number.
+    pub signal: i32,
+    /// How long before.
+    pub lead_ms: u64,
+}
+
+/// The indexes of an array's tasks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Array {
+    /// In order.
+    pub indexes: Vec<IndexRun>,
+    /// The most that may run at once.
+    pub throttle: Option<u32>,
+}
+
+/// Evenly spaced indexes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IndexRun {
+    /// The first.
+    pub start: u32,
+    /// How many.
+    pub count: u32,
+    /// The distance between them.
+    pub step: u32,
+}
+
+/// Who a process is, as the kernel told the server.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credentials {
+    /// The user.
+    pub uid: u32,
+    /// The primary group.
+    pub gid: u32,
+    /// The supplementary groups.
+    pub groups: Vec<u32>,
+}

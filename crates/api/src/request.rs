@@ -1,0 +1,150 @@
+//! What a client asks, and what the server answers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::job::NewJob;
+use crate::node::NodeInfo;
+use crate::view::{JobDetail, JobRow, Progress, ShareRow};
+
+/// The first message on a connection to the server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    /// The sender's [`crate::VERSION`].
+    pub version: u32,
+    /// What follows.
+    pub role: Role,
+}
+
+/// What a connection is for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Role {
+    /// Each [`Request`] is answered by a `Result<Response, Failure>`.
+    Client,
+    /// The messages of [`crate::node`].
+    Agent(NodeInfo),
+}
+
+/// A client's request. Each is safe to repeat. An id names a job, a task, or a whole array.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered by [`Response::Submitted`], once the job is on disk.
+    Submit(Box<NewJob>),
+    /// Answered by [`Response::Jobs`].
+    Jobs {
+        /// Which jobs.
+        filter: JobFilter,
+        /// The lowest id to look at.
+        from: u64,
+    },
+    /// Answered by [`Response::Job`].
+    Show(u64),
+    /// Answered by [`Response::Changed`]. Unless it is allowed for all, it is done to none.
+    Control(Action, Vec<u64>),
+    /// Answered by [`Response::Progress`], once that differs from what was `seen`.
+    Progress {
+        /// The jobs.
+        ids: Vec<u64>,
+        /// The last answer.
+        seen: Option<Progress>,
+    },
+    /// Answered by [`Response::Log`].
+    Log {
+        /// One job or task.
+        id: u64,
+        /// The byte to start from.
+        offset: u64,
+        /// Wait until there is more, or the job has ended.
+        follow: bool,
+    },
+    /// Answered by [`Response::Shares`].
+    Shares,
+    /// Answered by [`Response::Policy`].
+    Policy,
+    /// Answered by [`Response::Applied`].
+    ApplyPolicy {
+        /// The file's name, for errors.
+        name: String,
+        /// Its text.
+        text: String,
+    },
+}
+
+/// Which jobs a listing has.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct JobFilter {
+    /// Those that have ended too.
+    pub ended: bool,
+    /// Only this user's.
+    pub user: Option<String>,
+    /// Only this job, or this array's tasks.
+    pub id: Option<u64>,
+}
+
+/// What can be done to a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    /// End it.
+    Cancel,
+    /// Keep it from starting.
+    Hold,
+    /// Undo a hold.
+    Release,
+}
+
+/// The server's answer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Response {
+    /// The id of the job or the array.
+    Submitted(u64),
+    /// One page of a listing, in order of id.
+    Jobs {
+        /// May be empty though more follows.
+        rows: Vec<JobRow>,
+        /// Where the next page starts, if there is one.
+        next: Option<u64>,
+    },
+    /// One job or array.
+    Job(Box<JobDetail>),
+    /// How many jobs the action applied to, for each id.
+    Changed(Vec<u64>),
+    /// How far some jobs have got.
+    Progress(Progress),
+    /// Part of a log.
+    Log {
+        /// Empty at the end of what there is.
+        bytes: ByteBuf,
+        /// The job had ended before this was read.
+        ended: bool,
+    },
+    /// The share tree, each member before its children.
+    Shares(Vec<ShareRow>),
+    /// The policy in force.
+    Policy {
+        /// As it was applied.
+        text: String,
+        /// The cluster's resources: thousandths of a CPU, bytes and counts.
+        capacity: BTreeMap<String, u64>,
+    },
+    /// The policy is in force, with these warnings.
+    Applied(Vec<String>),
+}
+
+/// Why a request was not carried out. Nothing has changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    /// The request is at fault.
+    #[error("{0}")]
+    Invalid(String),
+    /// There is no such job.
+    #[error("there is no job {0}")]
+    NoSuchJob(u64),
+    /// The caller may not do it.
+    #[error("{0}")]
+    Forbidden(String),
+    /// It cannot be done now, but may be later.
+    #[error("{0}")]
+    Unavailable(String),
+}

@@ -1,0 +1,204 @@
+//! What listings show. These are also the objects that `--json` prints.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize, Serializer};
+
+/// A quantity that is written without a fraction when it has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(transparent)]
+pub struct Number(pub f64);
+
+impl Serialize for Number {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.0.fract() == 0.0 && self.0 >= 0.0 {
+            serializer.serialize_u64(self.0 as u64)
+        } else {
+            serializer.serialize_f64(self.0)
+        }
+    }
+}
+
+/// Where a job is in its life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// Waiting or held.
+    #[default]
+    Pending,
+    /// On its nodes.
+    Running,
+    /// It exited with 0.
+    Succeeded,
+    /// It ended in any other way of its own, or at a limit.
+    Failed,
+    /// Someone cancelled it, or a job that it depended on did not succeed.
+    Cancelled,
+}
+
+impl State {
+    /// Whether the job is over for good.
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Pending => "pending",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        })
+    }
+}
+
+/// A job or one task of an array. Times are seconds since 1970.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobRow {
+    /// Its id.
+    pub id: u64,
+    /// The name that it was given. If none, its submitter sees the program's name here.
+    pub name: String,
+    /// Who is charged.
+    pub user: String,
+    /// The queue's path, or empty under the root.
+    pub queue: String,
+    /// The app.
+    pub app: String,
+    /// Where it is in its life.
+    pub state: State,
+    /// How often it has started.
+    pub attempts: u32,
+    /// Why it waits, is being stopped, or did not succeed.
+    pub reason: Option<String>,
+    /// Its exit code, or 128 plus the signal that killed it.
+    pub exit_code: Option<i32>,
+    /// The id of its array.
+    pub array: Option<u64>,
+    /// Its index in the array.
+    pub index: Option<u64>,
+    /// CPUs on each node.
+    pub cpus: Number,
+    /// Its memory limit on each node, in bytes.
+    pub memory: Option<u64>,
+    /// GPUs on each node.
+    pub gpus: u64,
+    /// Where it runs or last ran.
+    pub nodes: Vec<String>,
+    /// When it was submitted.
+    pub submitted: f64,
+    /// When it last started.
+    pub started: Option<f64>,
+    /// When it ended for good.
+    pub ended: Option<f64>,
+}
+
+/// All that is shown of one job or array.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobDetail {
+    /// What a listing has.
+    #[serde(flatten)]
+    pub row: JobRow,
+    /// Whom it runs as.
+    pub submitter: String,
+    /// How many nodes it asks for.
+    pub node_count: u32,
+    /// The model of GPU that it insists on.
+    pub gpu_model: Option<String>,
+    /// What else it asks of each node.
+    pub resources: BTreeMap<String, u64>,
+    /// Its time limit.
+    pub time_limit_s: Option<Number>,
+    /// Its priority within its app.
+    pub priority: i32,
+    /// Whether it is safe from eviction.
+    pub protected: bool,
+    /// The jobs that it depends on.
+    pub after: Vec<u64>,
+    /// For an array, how far its tasks have got. Their ids follow the array's.
+    pub tasks: Option<Progress>,
+    /// Each start, oldest first.
+    pub history: Vec<AttemptView>,
+    /// Only for its submitter and administrators.
+    pub private: Option<Private>,
+}
+
+/// What only a job's submitter and the administrators see.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Private {
+    /// The program and its arguments.
+    pub command: Vec<String>,
+    /// The working directory.
+    pub directory: String,
+    /// Where its output goes.
+    pub output: String,
+}
+
+/// One start of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AttemptView {
+    /// Where.
+    pub nodes: Vec<String>,
+    /// When it started.
+    pub started: f64,
+    /// When it ended.
+    pub ended: Option<f64>,
+    /// How it ended, or why it is being stopped.
+    pub outcome: Option<String>,
+    /// The memory that it was booked on its first node, in bytes.
+    pub booked_memory: u64,
+    /// The most that it used, in bytes.
+    pub peak_memory: Option<u64>,
+}
+
+/// How many of some jobs are in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each field is the count of the state of its name")]
+pub struct Progress {
+    pub pending: u64,
+    pub running: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+}
+
+impl Progress {
+    /// How many are over for good.
+    pub fn ended(self) -> u64 {
+        self.succeeded + self.failed + self.cancelled
+    }
+
+    /// How many there are.
+    pub fn total(self) -> u64 {
+        self.pending + self.running + self.ended()
+    }
+}
+
+/// One member of the share tree. Amounts are CPUs, bytes and counts, by resource.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ShareRow {
+    /// Names from the root down, joined by `/`.
+    pub path: String,
+    /// `queue`, `user` or `app`.
+    pub kind: String,
+    /// Its weight.
+    pub weight: Number,
+    /// Jobs that run in its subtree.
+    pub running: u32,
+    /// Jobs in its subtree that wait for room or for a limit.
+    pub waiting: u64,
+    /// What it holds.
+    pub held: BTreeMap<String, Number>,
+    /// What it would hold in a perfectly fair division.
+    pub due: BTreeMap<String, Number>,
+    /// `held` as a share of the cluster, from 0 to 1.
+    pub held_share: f64,
+    /// `due` in the same way.
+    pub due_share: f64,
+    /// Decayed holdings over decayed capacity, from 0 to 1.
+    pub usage: f64,
+}

@@ -1,0 +1,13 @@
+//! One module for each command, or for a few that are alike.
+
+pub(crate) mod control;
+pub(crate) mod daemon;
+pub(crate) mod demo;
+pub(crate) mod jobs;
+pub(crate) mod logs;
+pub(crate) mod policy;
+pub(crate) mod shares;
+pub(crate) mod show;
+pub(crate) mod simulate;
+pub(crate) mod submit;
+pub(crate) mod wait;

@@ -1,0 +1,247 @@
+//! `submit` and `run`.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
+use apportion_api::{Action, Array, Command, NewJob, State, Warning};
+use apportion_notation::quantity;
+use clap::Args;
+use rustix::fs::Mode;
+use rustix::process::{Resource, getrlimit, umask};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::logs;
+use crate::connection::Connection;
+use crate::table::say;
+use crate::{files, values};
+
+#[derive(Debug, Args)]
+pub(crate) struct Job {
+    /// CPUs on each node; may be a fraction
+    #[arg(long, value_name = "N", default_value = "1", value_parser = quantity::millicpus, allow_negative_numbers = true)]
+    cpus: u64,
+    /// A memory limit on each node, such as 4GiB [default: no limit; booked in proportion to CPUs]
+    #[arg(long, value_name = "SIZE", value_parser = quantity::bytes, allow_hyphen_values = true)]
+    memory: Option<u64>,
+    /// GPUs on each node
+    #[arg(long, value_name = "N", default_value = "0", value_parser = quantity::count, allow_negative_numbers = true)]
+    gpus: u64,
+    /// Only GPUs of this model will do
+    #[arg(long, value_name = "MODEL")]
+    gpu_model: Option<String>,
+    /// Another resource on each node; may be repeated
+    #[arg(long = "resource", value_name = "NAME=COUNT", value_parser = values::resource)]
+    resources: Vec<(String, u64)>,
+    /// Nodes, all at once or none; the command runs on the first
+    #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
+    nodes: u32,
+    /// A time limit, such as 90m or 2d; with one, a job can start sooner [default: none]
+    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds, allow_hyphen_values = true)]
+    time: Option<u64>,
+    /// The queue [default: the first that has you as a member]
+    #[arg(long)]
+    queue: Option<String>,
+    /// A stream of your jobs; your apps split your share equally [default: default]
+    #[arg(long)]
+    app: Option<String>,
+    /// A name for listings, which everyone sees
+    #[arg(long)]
+    name: Option<String>,
+    /// Run once for each index, at most N at a time with %N; a task reads $APPORTION_ARRAY_INDEX
+    #[arg(long, value_name = "1-100%N", value_parser = values::array)]
+    array: Option<Array>,
+    /// Start only once these jobs or arrays have succeeded
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    after: Vec<u64>,
+    /// Higher goes first among the jobs of one of your apps; it gains nothing against others
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    priority: i32,
+    /// Never be evicted; there is a cap on such jobs, so it may wait longer
+    #[arg(long)]
+    protect: bool,
+    /// Be warned of an eviction or the time limit by this signal, so long before being killed
+    #[arg(long, value_name = "SIGNAL@SECONDS", value_parser = values::warning)]
+    signal: Option<Warning>,
+    /// Where output goes; %j is the job's id, %A its array's, %a its index [default: apportion-%j.out]
+    #[arg(long, value_name = "PATH")]
+    output: Option<PathBuf>,
+    /// Charge the job to this user; it still runs as you. For administrators
+    #[arg(long = "as", value_name = "USER")]
+    charge_to: Option<String>,
+    /// A command after `--`, or else a script, which is copied now; then its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Submit {
+    /// Do not start until released
+    #[arg(long)]
+    hold: bool,
+    #[command(flatten)]
+    job: Job,
+}
+
+/// A command with this process's directory, environment and limits.
+pub(crate) fn command_from_here(arguments: Vec<OsString>) -> Result<Command> {
+    let mut environment = Vec::new();
+    for (name, value) in std::env::vars_os() {
+        environment.extend([name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat());
+    }
+    let mask = umask(Mode::RWXG | Mode::RWXO);
+    umask(mask);
+    let directory = std::env::current_dir().context("cannot find the working directory")?;
+    Ok(Command {
+        arguments: arguments.into_iter().map(|argument| argument.into_vec().into()).collect(),
+        script: None,
+        directory: directory.into_os_string().into_vec().into(),
+        environment: environment.into(),
+        umask: mask.bits(),
+        open_files: getrlimit(Resource::Nofile).current,
+    })
+}
+
+/// The text of the script at `path`, or `None` if that names a program.
+fn read_script(path: &Path) -> Result<Option<Vec<u8>>> {
+    let on_path = || {
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .any(|it| it.join(path).is_file())
+    };
+    let mut start = [0; 4];
+    let opened = path.is_file().then(|| {
+        std::fs::File::open(path).and_then(|mut it| std::io::Read::read(&mut it, &mut start))
+    });
+    if start == *b"\x7fELF" || (opened.is_none() && on_path()) {
+        return Ok(None);
+    }
+    let bytes = files::read(path)?;
+    let mut script = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec();
+    let lines = || script.split_inclusive(|&byte| byte == b'\n');
+    if lines().any(|line| line.starts_with(b"#SBATCH")) {
+        say("warning: the script's #SBATCH lines are ignored; give their settings as options");
+    }
+    if lines().next().is_some_and(|line| line.ends_with(b"\r\n")) {
+        script = lines()
+            .flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |line| [line, b"\n"]))
+            .flatten()
+            .copied()
+            .collect();
+    }
+    let shown = path.display();
+    ensure!(!script.is_empty(), "{shown} is empty");
+    if !script.starts_with(b"#!")
+        && (script.contains(&0) || path.extension().is_some_and(|it| it != "sh"))
+    {
+        bail!("{shown} does not start with a #! line; add one, or write `-- INTERPRETER {shown}`");
+    }
+    Ok(Some(script))
+}
+
+impl Job {
+    fn into_new(self, hold: bool) -> Result<NewJob> {
+        let after_dashes =
+            std::env::args_os().nth_back(self.command.len()).is_some_and(|it| it == "--");
+        let script = if after_dashes { None } else { read_script(Path::new(&self.command[0]))? };
+        Ok(NewJob {
+            key: uuid::Uuid::new_v4().into_bytes(),
+            name: self.name,
+            queue: self.queue,
+            app: self.app,
+            charge_to: self.charge_to,
+            millicpus: self.cpus,
+            memory: self.memory,
+            gpus: self.gpus,
+            gpu_model: self.gpu_model,
+            resources: self.resources.into_iter().collect(),
+            nodes: self.nodes,
+            time_limit_ms: self.time,
+            priority: self.priority,
+            protect: self.protect,
+            hold,
+            warning: self.signal,
+            array: self.array,
+            after: self.after,
+            output: self.output.map(|path| path.into_os_string().into_vec().into()),
+            command: Command { script: script.map(Into::into), ..command_from_here(self.command)? },
+        })
+    }
+}
+
+pub(crate) fn submit(mut connection: Connection, Submit { hold, job }: Submit) -> Result<()> {
+    let id = connection.submit(job.into_new(hold)?)?;
+    Ok(writeln!(std::io::stdout(), "{id}")?)
+}
+
+pub(crate) fn run(mut connection: Connection, job: Job) -> Result<ExitCode> {
+    let job = job.into_new(false)?;
+    // From before the job exists, so that no interrupt can leave it behind.
+    let signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    let id = connection.submit(job)?;
+    connection.outlast_restarts();
+    let interrupted = cancel_on_signal(signals, connection.folder.clone(), id);
+    let code = follow(&mut connection, id)
+        .inspect_err(|_| drop(connection.control(Action::Cancel, &[id])))?;
+    Ok(ExitCode::from(match interrupted.load(Ordering::SeqCst) {
+        0 => code,
+        signal => 128 + signal as u8,
+    }))
+}
+
+/// The first signal cancels the job, and the second leaves without waiting for it to end.
+fn cancel_on_signal(mut signals: Signals, folder: PathBuf, id: u64) -> Arc<AtomicI32> {
+    let interrupted = Arc::new(AtomicI32::new(0));
+    let seen = Arc::clone(&interrupted);
+    std::thread::spawn(move || {
+        for signal in signals.forever() {
+            if seen.swap(signal, Ordering::SeqCst) == 0 {
+                match Connection::open(Some(&folder))
+                    .and_then(|mut it| it.control(Action::Cancel, &[id]))
+                {
+                    Ok(_) => continue,
+                    Err(error) => say(&format!("error: job {id} was not cancelled: {error:#}")),
+                }
+            }
+            std::process::exit(128 + signal);
+        }
+    });
+    interrupted
+}
+
+/// Streams each task's output in turn, and returns the first exit code that is not 0.
+fn follow(connection: &mut Connection, id: u64) -> Result<u8> {
+    let detail = connection.job(id)?;
+    if let (State::Pending, Some(reason)) = (detail.row.state, &detail.row.reason) {
+        say(&format!("job {id} is queued: {reason}"));
+    }
+    let mut code = 0;
+    for task in logs::tasks(&detail) {
+        // A job may well delete its own log, and is not to be cancelled for it.
+        match logs::stream(connection, task, true, false) {
+            Err(error) if error.is::<apportion_api::ClientError>() => {
+                say(&format!("warning: {error}"))
+            }
+            result => result?,
+        }
+        let mut seen = None;
+        while seen.is_none_or(|progress: apportion_api::Progress| progress.ended() == 0) {
+            seen = Some(connection.progress(&[task], seen)?);
+        }
+        if seen.is_some_and(|progress| progress.succeeded == 0) {
+            let row = connection.job(task)?.row;
+            let exit_code = row.exit_code.filter(|&code| code != 0).unwrap_or(1);
+            let reason = row.reason.unwrap_or_default();
+            if reason != format!("exited with code {exit_code}") {
+                say(&format!("job {task} {}: {reason}", row.state));
+            }
+            code = if code == 0 { exit_code as u8 } else { code };
+        }
+    }
+    Ok(code)
+}

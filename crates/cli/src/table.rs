@@ -1,0 +1,84 @@
+//! Output for people and for programs. All text from users passes through here, and so is escaped.
+
+use std::io::{self, BufWriter, Write};
+
+use apportion_notation::name::printable;
+use console::measure_text_width;
+use itertools::Itertools;
+use serde::Serialize;
+
+pub(crate) fn stdout() -> impl Write {
+    BufWriter::with_capacity(64 << 10, io::stdout().lock())
+}
+
+/// Writes to standard error, where a failure is nothing to act on.
+pub(crate) fn say(message: &str) {
+    let _ = writeln!(io::stderr(), "{}", message.lines().map(printable).join("\n"));
+}
+
+pub(crate) fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+}
+
+pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
+    let mut out = stdout();
+    serde_json::to_writer_pretty(&mut out, value)?;
+    writeln!(out)?;
+    out.flush()
+}
+
+/// Columns, each as wide as the widest cell so far. Long listings are written a page at a time.
+pub(crate) struct Table<const COLUMNS: usize> {
+    /// A heading that starts with `>` makes its column right-aligned.
+    headings: [&'static str; COLUMNS],
+    widths: [usize; COLUMNS],
+    rows: Vec<[String; COLUMNS]>,
+}
+
+impl<const COLUMNS: usize> Table<COLUMNS> {
+    /// With every heading empty, there is no row of them.
+    pub(crate) fn new(headings: [&'static str; COLUMNS]) -> Self {
+        let mut table = Self { headings, widths: [0; COLUMNS], rows: Vec::new() };
+        if headings.iter().any(|heading| !heading.is_empty()) {
+            table.push(headings.map(|heading| heading.trim_start_matches('>').to_owned()));
+        }
+        table
+    }
+
+    pub(crate) fn push(&mut self, row: [String; COLUMNS]) {
+        let row = row.map(|cell| if is_plain(&cell) { cell } else { printable(&cell) });
+        for (width, cell) in self.widths.iter_mut().zip(&row) {
+            *width = width_of(cell).max(*width);
+        }
+        self.rows.push(row);
+    }
+
+    /// Takes the rows so far, as lines.
+    pub(crate) fn render(&mut self) -> String {
+        let mut text = String::new();
+        for row in self.rows.drain(..) {
+            for ((cell, heading), width) in row.iter().zip(self.headings).zip(self.widths) {
+                let padding = width - width_of(cell);
+                let before = if heading.starts_with('>') { padding } else { 0 };
+                text.extend(std::iter::repeat_n(' ', before));
+                text.push_str(cell);
+                text.extend(std::iter::repeat_n(' ', padding - before + 2));
+            }
+            text.truncate(text.trim_end_matches(' ').len());
+            text.push('\n');
+        }
+        text
+    }
+
+    pub(crate) fn print(&mut self) -> io::Result<()> {
+        io::stdout().write_all(self.render().as_bytes())
+    }
+}
+
+fn is_plain(cell: &str) -> bool {
+    cell.bytes().all(|byte| (b' '..=b'~').contains(&byte))
+}
+
+fn width_of(cell: &str) -> usize {
+    if cell.is_ascii() { cell.len() } else { measure_text_width(cell) }
+}

@@ -1,0 +1,18 @@
+//! The server: it knows who is asking, keeps what it acknowledges, and drives the engine.
+//!
+//! One task owns the engine and the store's writer. It takes every message that has arrived, runs
+//! one cycle, commits once, and only then lets answers and launches out. Listings read the store
+//! on other threads.
+
+mod caller;
+mod clock;
+mod convert;
+mod handle;
+mod listing;
+mod scheduler;
+mod server;
+mod session;
+mod wording;
+
+pub use convert::share_row;
+pub use server::{Options, Server};

@@ -1,0 +1,238 @@
+//! Views of jobs, read from the store. Only the reason for a wait comes from the engine, later.
+
+use std::time::Duration;
+
+use apportion_api::{
+    AttemptView, Credentials, Failure, JobDetail, JobFilter, JobRow, Number, Private, Progress,
+    State,
+};
+use apportion_engine::MILLICPUS_PER_CPU;
+use apportion_store::Reader;
+use apportion_store::records::{Attempt, Course, Submission, Verdict};
+
+use crate::convert::log_path;
+use crate::scheduler::Fault;
+use crate::wording;
+
+/// How many jobs one page looks at.
+const PAGE: u32 = 2000;
+
+/// Who is looking.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Viewer {
+    pub(crate) uid: u32,
+    pub(crate) admin: bool,
+}
+
+impl Viewer {
+    fn may_see_inside(self, submission: &Submission) -> bool {
+        self.admin || self.uid == submission.uid
+    }
+}
+
+fn seconds(millis: u64) -> f64 {
+    Duration::from_millis(millis).as_secs_f64()
+}
+
+fn find(store: &Reader, id: u64) -> Result<Submission, Fault> {
+    Ok(store.submission(id)?.ok_or(Failure::NoSuchJob(id))?)
+}
+
+fn node_names(attempt: &Attempt) -> Vec<String> {
+    attempt.nodes.iter().map(|(name, _)| name.clone()).collect()
+}
+
+fn state(course: &Course, id: u64) -> State {
+    match course.verdict_of(id) {
+        Some(Verdict::Succeeded) => State::Succeeded,
+        Some(Verdict::Failed) => State::Failed,
+        Some(Verdict::Cancelled) => State::Cancelled,
+        None if !course.attempts_of(id).is_empty() => State::Running,
+        Some(Verdict::Requeued) | None => State::Pending,
+    }
+}
+
+fn row(submission: &Submission, id: u64, course: &Course, viewer: Viewer) -> JobRow {
+    let (job, private) = (&submission.job, viewer.may_see_inside(submission));
+    let (state, attempts, cancellation) =
+        (state(course, id), course.attempts_of(id), course.cancellation_of(id));
+    let last = attempts.last().filter(|_| state != State::Pending && cancellation.is_none());
+    let end = last.and_then(|attempt| attempt.end.as_ref());
+    let outcome = last
+        .filter(|_| state != State::Succeeded)
+        .and_then(|it| wording::outcome(it, job, private));
+    JobRow {
+        id,
+        name: job.name.clone().or(private.then(|| job.program.clone())).unwrap_or_default(),
+        user: job.user.clone(),
+        queue: job.queue.clone(),
+        app: job.app.clone(),
+        state,
+        attempts: attempts.len() as u32,
+        reason: cancellation.map(wording::cancellation).or(outcome),
+        exit_code: end.and_then(|end| end.exit_code),
+        array: submission.is_array().then_some(submission.id),
+        index: submission.index(id),
+        cpus: Number(job.millicpus as f64 / MILLICPUS_PER_CPU as f64),
+        memory: job.memory,
+        gpus: job.gpus,
+        nodes: last.map(node_names).unwrap_or_default(),
+        submitted: seconds(job.submitted),
+        started: last.map(|attempt| seconds(attempt.started)),
+        ended: cancellation.map(|it| it.at).or(end.map(|end| end.at)).map(seconds),
+    }
+}
+
+/// The rows at or after `from`, and where the next page starts.
+pub(crate) fn page(
+    store: &Reader,
+    filter: &JobFilter,
+    from: u64,
+    viewer: Viewer,
+) -> Result<(Vec<JobRow>, Option<u64>), Fault> {
+    let submissions = match filter.id {
+        Some(id) => vec![find(store, id)?],
+        None => store.submissions(from, filter.ended, PAGE)?,
+    };
+    let (mut rows, mut budget) = (Vec::new(), u64::from(PAGE));
+    for submission in &submissions {
+        let (first, last) = submission.select(filter.id.unwrap_or(submission.id)).into_inner();
+        let first = first.max(from);
+        if first > last || filter.user.as_ref().is_some_and(|user| *user != submission.job.user) {
+            continue;
+        }
+        let jobs = first..=last.min(first + budget - 1);
+        let course = store.course(jobs.clone())?;
+        let wanted = jobs.clone().filter(|&id| filter.ended || !state(&course, id).has_ended());
+        rows.extend(wanted.map(|id| row(submission, id, &course, viewer)));
+        budget -= jobs.end() - first + 1;
+        if budget == 0 {
+            return Ok((rows, Some(jobs.end() + 1)));
+        }
+    }
+    let last = submissions.last().filter(|_| submissions.len() == PAGE as usize);
+    Ok((rows, last.map(|submission| submission.tasks.end() + 1)))
+}
+
+fn count(
+    progress: &mut Progress,
+    store: &Reader,
+    submission: &Submission,
+    id: u64,
+) -> Result<(), Fault> {
+    if id == submission.id {
+        let (counts, before) = (submission.counts, progress.total());
+        progress.running += counts.running;
+        progress.succeeded += counts.succeeded;
+        progress.failed += counts.failed;
+        progress.cancelled += counts.cancelled;
+        let tasks = submission.tasks.end() - submission.tasks.start() + 1;
+        progress.pending += before + tasks - progress.total();
+    } else {
+        *match state(&store.course(id..=id)?, id) {
+            State::Pending => &mut progress.pending,
+            State::Running => &mut progress.running,
+            State::Succeeded => &mut progress.succeeded,
+            State::Failed => &mut progress.failed,
+            State::Cancelled => &mut progress.cancelled,
+        } += 1;
+    }
+    Ok(())
+}
+
+pub(crate) fn progress(store: &Reader, ids: &[u64]) -> Result<Progress, Fault> {
+    let mut progress = Progress::default();
+    ids.iter().try_for_each(|&id| count(&mut progress, store, &find(store, id)?, id))?;
+    Ok(progress)
+}
+
+fn state_of_array(tasks: Progress) -> State {
+    match tasks {
+        Progress { running: 1.., .. } => State::Running,
+        Progress { pending: 1.., .. } => State::Pending,
+        Progress { failed: 1.., .. } => State::Failed,
+        Progress { cancelled: 1.., .. } => State::Cancelled,
+        _ => State::Succeeded,
+    }
+}
+
+pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetail, Fault> {
+    let submission = find(store, id)?;
+    let (job, inside) = (&submission.job, viewer.may_see_inside(&submission));
+    let course = store.course(id..=id)?;
+    let whole_array = submission.is_array() && id == submission.id;
+    let tasks = whole_array.then(|| progress(store, &[id])).transpose()?;
+    let mut row = row(&submission, id, &course, viewer);
+    row.state = tasks.map_or(row.state, state_of_array);
+
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let private =
+        inside.then(|| store.command(submission.id)).transpose()?.map(|command| Private {
+            command: command.arguments.iter().map(|argument| text(argument)).collect(),
+            directory: text(&command.directory),
+            output: text(&log_path(&submission, &command, (!whole_array).then_some(id))),
+        });
+    let view = |attempt: &Attempt| AttemptView {
+        nodes: node_names(attempt),
+        started: seconds(attempt.started),
+        ended: attempt.end.as_ref().map(|end| seconds(end.at)),
+        outcome: wording::outcome(attempt, job, inside),
+        booked_memory: attempt.booked_memory,
+        peak_memory: attempt.end.as_ref().and_then(|end| end.peak_memory),
+    };
+    Ok(JobDetail {
+        row,
+        submitter: job.submitter.clone(),
+        node_count: job.nodes,
+        gpu_model: job.gpu_model.clone(),
+        resources: job.resources.clone(),
+        time_limit_s: job.time_limit_ms.map(|limit| Number(seconds(limit))),
+        priority: job.priority,
+        protected: job.protect,
+        after: job.after.clone(),
+        tasks,
+        history: course.attempts_of(id).iter().map(view).collect(),
+        private,
+    })
+}
+
+/// Where a job's log is, and as whom to read it.
+#[derive(Debug)]
+pub(crate) struct LogSource {
+    pub(crate) node: String,
+    pub(crate) credentials: Credentials,
+    pub(crate) path: Vec<u8>,
+}
+
+/// The job's state, and its log if it has ever run.
+pub(crate) fn log_source(
+    store: &Reader,
+    id: u64,
+    viewer: Viewer,
+) -> Result<(State, Option<LogSource>), Fault> {
+    let submission = find(store, id)?;
+    if !viewer.may_see_inside(&submission) {
+        let submitter = &submission.job.submitter;
+        let message = format!(
+            "only {submitter}, who submitted job {id}, or an administrator may read its log"
+        );
+        return Err(Failure::Forbidden(message).into());
+    }
+    if !submission.tasks.contains(&id) {
+        return Err(
+            Failure::Invalid(format!("{id} is an array, and each of its tasks has a log")).into()
+        );
+    }
+    let (course, command) = (store.course(id..=id)?, store.command(submission.id)?);
+    let ran = |attempt: &&Attempt| attempt.end.as_ref().is_none_or(|end| end.opened_log);
+    let source = course.attempts_of(id).iter().rfind(ran).map(|attempt| LogSource {
+        node: attempt.nodes[0].0.clone(),
+        path: log_path(&submission, &command, Some(id)),
+        credentials: Credentials {
+            uid: submission.uid,
+            gid: command.gid,
+            groups: command.groups.clone(),
+        },
+    });
+    Ok((state(&course, id), source))
+}

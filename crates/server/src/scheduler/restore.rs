@@ -1,0 +1,106 @@
+//! Builds the engine from the store.
+
+use anyhow::Context;
+use apportion_engine::{Adoption, Amounts, Engine, JobId, Time, UsageSnapshot};
+use apportion_notation::document::Document;
+use apportion_store::records::{Attempt, Ending, StopCause, Submission, Verdict};
+use itertools::Itertools;
+
+use super::Scheduler;
+use super::attempts::Running;
+use crate::convert::{self, job_range};
+
+/// How many submissions, or tasks of one, are in memory at once.
+const CHUNK: u32 = 4096;
+
+impl Scheduler {
+    /// The engine starts at the moment of `usage`, so that jobs which ran on while no server did
+    /// are charged for it.
+    pub(super) fn restore(&mut self, usage: Option<UsageSnapshot>) -> anyhow::Result<()> {
+        let now = self.clock.now();
+        let then = usage.as_ref().map_or(now, |usage| usage.at);
+        let document =
+            Document { name: "the stored policy".to_owned(), text: self.store.policy()? };
+        self.engine = Engine::new(then, self.read_policy(&document, &Amounts::new())?);
+        (self.running, self.loaded) = Default::default();
+        let mut nodes = Vec::new();
+        for node in self.store.nodes()? {
+            nodes.push(self.engine.set_node(then, &convert::node_spec(node))?);
+        }
+        usage.iter().for_each(|usage| self.engine.restore_usage(usage));
+
+        let mut from = 0;
+        while let submissions @ [.., last] = &self.store.submissions(from, false, CHUNK)?[..] {
+            for submission in submissions {
+                self.restore_submission(submission, then)
+                    .with_context(|| format!("cannot restore job {}", submission.id))?;
+            }
+            from = last.tasks.end() + 1;
+        }
+        // These repeat orders that are already on record, and go out when an agent reports.
+        self.engine.take_effects();
+        nodes.into_iter().for_each(|node| self.engine.take_node_down(now, node));
+        self.agents.renumber(&self.engine);
+        Ok(())
+    }
+
+    fn restore_submission(&mut self, submission: &Submission, then: Time) -> anyhow::Result<()> {
+        let after = self.unfinished(&submission.job.after)?;
+        self.engine.submit(then, &convert::submission(submission, after))?;
+        let (first, last) = submission.tasks.clone().into_inner();
+        for start in submission.tasks.clone().step_by(CHUNK as usize) {
+            let course = self.store.course(start..=last.min(start + u64::from(CHUNK) - 1))?;
+            let mut ended: Vec<_> =
+                course.cancellations.iter().map(|(jobs, _)| jobs.clone()).collect();
+            for (&job, attempts) in &course.attempts {
+                let end = attempts.last().and_then(|attempt| attempt.end.as_ref());
+                if end.is_some_and(|end| end.ending.verdict() != Verdict::Requeued) {
+                    ended.push(job..=job);
+                } else if course.cancellation_of(job).is_none() {
+                    self.restore_attempts(submission.id, JobId(job), attempts, then)?;
+                }
+            }
+            let ended = ended.into_iter().coalesce(|a, b| {
+                if a.end() + 1 == *b.start() { Ok(*a.start()..=*b.end()) } else { Err((a, b)) }
+            });
+            ended.for_each(|jobs| self.engine.restore_ended(job_range(jobs)));
+        }
+        let held = self.store.held(submission.id)?;
+        let mut offsets = held.iter();
+        while let Some(run) = offsets.next_range() {
+            let jobs = first + u64::from(*run.start())..=first + u64::from(*run.end());
+            self.engine.hold(then, job_range(jobs));
+        }
+        Ok(())
+    }
+
+    fn restore_attempts(
+        &mut self,
+        submission: u64,
+        job: JobId,
+        attempts: &[Attempt],
+        then: Time,
+    ) -> anyhow::Result<()> {
+        let ends = || attempts.iter().filter_map(|attempt| attempt.end.as_ref());
+        if let Some(last) = ends().next_back() {
+            let evictions = ends().filter(|end| end.ending == Ending::Evicted).count() as u32;
+            self.engine.restore_evictions(job, evictions, Time::from_millis(last.at));
+        }
+        let Some(attempt) = attempts.last().filter(|attempt| attempt.end.is_none()) else {
+            return Ok(());
+        };
+        let node =
+            |(name, gpus): &(String, Vec<u32>)| Some((self.engine.find_node(name)?, gpus.clone()));
+        let nodes: Vec<_> =
+            attempt.nodes.iter().map(node).collect::<Option<_>>().context("its node is unknown")?;
+        let number = attempts.len() as u32;
+        self.running.insert(job, Running::new(submission, number, nodes[0].0, attempt.clone()));
+        let cause = attempt.stop.as_ref().map(|stop| &stop.cause);
+        let (started, evicted) = (Time::from_millis(attempt.started), cause.is_some());
+        self.engine.adopt(Adoption { job, nodes, started, evicted });
+        if matches!(cause, Some(StopCause::Cancelled { .. })) {
+            self.engine.cancel(then, job.into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,207 @@
+//! Takes in a job, or says exactly why not.
+
+use std::collections::BTreeSet;
+
+use apportion_api::{Array, Failure, NewJob};
+use apportion_engine::{Identity, JobRange, RouteError};
+use apportion_notation::{explain, name};
+use apportion_store::records::{self, Secrets, Verdict};
+use roaring::RoaringBitmap;
+
+use super::{Fault, Scheduler};
+use crate::caller::Caller;
+use crate::convert::{self, job_range};
+
+const MOST_TASKS: u64 = 10_000_000;
+const MOST_DEPENDENCIES: usize = 10_000;
+const LARGEST_COMMAND: usize = 8 << 20;
+const LONGEST_TIME_MS: u64 = 100 * 366 * 24 * 60 * 60 * 1000;
+/// The kernel could not even start a program in less.
+const LEAST_MEMORY: u64 = 1 << 20;
+
+impl Scheduler {
+    /// `charged` is the caller's identity, or that of the user whom the job names.
+    pub(crate) fn submit(
+        &mut self,
+        caller: &Caller,
+        charged: Identity,
+        job: NewJob,
+    ) -> Result<u64, Fault> {
+        let uid = caller.credentials.uid;
+        if let Some(id) = self.store.submitted_with(uid, &job.key)? {
+            return Ok(id);
+        }
+        self.check_writable()?;
+        validate(&job, &charged).map_err(Failure::Invalid)?;
+        let queue = self.route(caller, &charged, &job)?;
+        self.agents.check_accepts(uid)?;
+        let (key, hold, now) = (job.key, job.hold, self.clock.now());
+        let (mut record, command, secrets) = split(job, caller);
+        (record.user, record.queue, record.submitted) = (charged.user, queue, now.millis());
+        let check = self.engine.check(&record.queue, &convert::request(&record));
+        check.map_err(|refusal| Failure::Invalid(explain::refusal(&refusal)))?;
+        let after = self.unfinished(&record.after)?;
+
+        let stored = self.store.add(uid, &key, record, &command, &secrets)?;
+        let submission = convert::submission(&stored, after);
+        self.engine.submit(now, &submission).expect("the check found every resource that it names");
+        if hold {
+            self.engine.hold(now, submission.jobs);
+            let mut held = RoaringBitmap::new();
+            held.insert_range(0..submission.jobs.count);
+            self.store.set_held(stored.id, &held)?;
+        }
+        Ok(stored.id)
+    }
+
+    fn route(&self, caller: &Caller, charged: &Identity, job: &NewJob) -> Result<String, Failure> {
+        let policy = self.engine.policy();
+        let admin = caller.is_admin(policy);
+        if charged.user != caller.identity.user && !admin {
+            return Err(Failure::Forbidden(
+                "only an administrator may submit with --as".to_owned(),
+            ));
+        }
+        let Some(queue) = &job.queue else { return Ok(policy.default_queue(charged).to_owned()) };
+        match policy.admit(queue, charged) {
+            Err(RouteError::Unknown) => {
+                Err(Failure::Invalid(explain::unknown_queue(queue, policy)))
+            }
+            Err(RouteError::NotMember) if !admin => Err(Failure::Forbidden(format!(
+                "{} is not a member of queue {queue}",
+                charged.user
+            ))),
+            _ => Ok(queue.clone()),
+        }
+    }
+
+    /// Those of these jobs and arrays that have yet to succeed. Refuses if one never will.
+    pub(super) fn unfinished(&self, ids: &[u64]) -> Result<Vec<JobRange>, Fault> {
+        let mut unfinished = Vec::new();
+        for &id in ids {
+            let missing =
+                || Failure::Invalid(format!("cannot run after job {id}: there is no such job"));
+            let submission = self.store.submission(id)?.ok_or_else(missing)?;
+            let jobs = job_range(submission.select(id));
+            let (succeeded, hopeless) = if id == submission.id {
+                let counts = submission.counts;
+                (counts.succeeded == u64::from(jobs.count), counts.failed + counts.cancelled > 0)
+            } else {
+                let verdict = self.store.course(id..=id)?.verdict_of(id);
+                (
+                    verdict == Some(Verdict::Succeeded),
+                    matches!(verdict, Some(Verdict::Failed | Verdict::Cancelled)),
+                )
+            };
+            if hopeless {
+                return Err(Failure::Invalid(format!(
+                    "cannot run after job {id}: it did not succeed"
+                ))
+                .into());
+            }
+            unfinished.extend((!succeeded).then_some(jobs));
+        }
+        Ok(unfinished)
+    }
+}
+
+/// Checks all that does not depend on the cluster. A client may be any program, so none of it is
+/// left to ours.
+fn validate(job: &NewJob, charged: &Identity) -> Result<(), String> {
+    name::check("user name", &charged.user)?;
+    job.app.iter().try_for_each(|app| name::check("app name", app))?;
+    job.queue.iter().try_for_each(|queue| name::check_queue(queue))?;
+    job.name.iter().try_for_each(|text| name::check("job name", &text.replace('/', "-")))?;
+    job.gpu_model.iter().try_for_each(|model| name::check("GPU model", model))?;
+    job.resources.keys().try_for_each(|resource| name::check_custom_resource(resource))?;
+    job.array.iter().try_for_each(validate_array)?;
+
+    let command = &job.command;
+    let strings = || command.arguments.iter().chain([&command.directory]).chain(&job.output);
+    let size = strings()
+        .chain([&command.environment])
+        .chain(&command.script)
+        .map(|it| it.len() + 1)
+        .sum::<usize>();
+    let times = job.time_limit_ms.into_iter().chain(job.warning.map(|it| it.lead_ms));
+    let faults = [
+        (command.arguments.first().is_none_or(|it| it.is_empty()), "the command is empty"),
+        (strings().any(|it| it.contains(&0)), "the command or a path contains a zero byte"),
+        (!command.directory.starts_with(b"/"), "the working directory is not an absolute path"),
+        (job.output.as_ref().is_some_and(|it| it.is_empty()), "the output path is empty"),
+        (
+            size > LARGEST_COMMAND,
+            "the command, script and environment may be at most 8MiB together",
+        ),
+        (job.millicpus == 0, "a job needs more than 0 CPUs"),
+        (job.memory.is_some_and(|it| it < LEAST_MEMORY), "a memory limit must be at least 1MiB"),
+        (job.nodes == 0, "a job needs at least 1 node"),
+        (
+            job.gpu_model.is_some() && job.gpus == 0,
+            "the job names a GPU model, but asks for no GPUs",
+        ),
+        (
+            job.time_limit_ms == Some(0),
+            "a time limit must be more than 0; leave it out for no limit",
+        ),
+        (times.max() > Some(LONGEST_TIME_MS), "a time may be at most 100 years"),
+        (job.warning.is_some_and(|it| !(1..32).contains(&it.signal)), "there is no such signal"),
+        (job.after.len() > MOST_DEPENDENCIES, "a job may depend on at most 10000 others"),
+    ];
+    faults.iter().find(|fault| fault.0).map_or(Ok(()), |fault| Err(fault.1.to_owned()))
+}
+
+fn validate_array(array: &Array) -> Result<(), String> {
+    let tasks: u64 = array.indexes.iter().map(|run| u64::from(run.count)).sum();
+    if tasks > MOST_TASKS {
+        return Err(format!("an array may have at most {MOST_TASKS} tasks, not {tasks}"));
+    }
+    if tasks == 0
+        || array.throttle == Some(0)
+        || array.indexes.iter().any(|run| run.count == 0 || run.step == 0)
+    {
+        return Err("an array's size, steps and throttle must be at least 1".to_owned());
+    }
+    Ok(())
+}
+
+/// Into what everyone may see, what its submitter may, and what is erased when it ends.
+fn split(job: NewJob, caller: &Caller) -> (records::Job, records::Command, Secrets) {
+    let command = job.command;
+    let program = command.arguments[0].rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let indexes = job.array.iter().flat_map(|array| &array.indexes);
+    let record = records::Job {
+        submitter: caller.identity.user.clone(),
+        app: job.app.unwrap_or_else(|| "default".to_owned()),
+        name: job.name,
+        program: String::from_utf8_lossy(program).chars().take(64).collect(),
+        millicpus: job.millicpus,
+        memory: job.memory,
+        gpus: job.gpus,
+        gpu_model: job.gpu_model,
+        resources: job.resources,
+        nodes: job.nodes,
+        time_limit_ms: job.time_limit_ms,
+        priority: job.priority,
+        protect: job.protect,
+        warning: job.warning.map(|warning| (warning.signal, warning.lead_ms)),
+        indexes: indexes.map(|run| (run.start, run.count, run.step)).collect(),
+        throttle: job.array.as_ref().and_then(|array| array.throttle),
+        after: BTreeSet::from_iter(job.after).into_iter().collect(),
+        ..records::Job::default()
+    };
+    let secrets = Secrets {
+        environment: command.environment.into_vec(),
+        script: command.script.map(|it| it.into_vec()),
+    };
+    let command = records::Command {
+        gid: caller.credentials.gid,
+        groups: caller.credentials.groups.clone(),
+        arguments: command.arguments,
+        directory: command.directory,
+        output: job.output,
+        umask: command.umask,
+        open_files: command.open_files,
+    };
+    (record, command, secrets)
+}

@@ -1,0 +1,314 @@
+//! One connection, of a client or an agent.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use apportion_api::frame::Link;
+use apportion_api::node::{FromAgent, NodeInfo, Notice, ToAgent};
+use apportion_api::{
+    Action, Credentials, Failure, Hello, JobRow, Request, Response, Role, State, VERSION,
+};
+use apportion_engine::JobId;
+use apportion_notation::document::Document;
+use apportion_notation::explain;
+use apportion_store::Reader;
+use serde_bytes::ByteBuf;
+use tokio::sync::{mpsc, watch};
+
+use crate::caller::{self, Caller};
+use crate::convert::share_row;
+use crate::handle::Handle;
+use crate::listing::{self, Viewer};
+use crate::scheduler::{AgentLink, Fault};
+
+/// A waiting request looks again no more often than a tenth of the time that its connection has
+/// been open, up to this. So a short job is answered at once, and a long array is watched cheaply.
+const SLOWEST_LOOK: Duration = Duration::from_millis(50);
+/// The same, for how long a log may grow unnoticed.
+const SLOWEST_LOG_LOOK: Duration = Duration::from_millis(200);
+const MOST_IDS: usize = 1_000_000;
+
+/// What all connections share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) scheduler: Handle,
+    pub(crate) database: PathBuf,
+    pub(crate) idle_readers: Mutex<Vec<Reader>>,
+    /// Clients are answered once this is true.
+    pub(crate) ready: watch::Sender<bool>,
+}
+
+pub(crate) async fn serve(
+    shared: Arc<Shared>,
+    mut link: Link,
+    credentials: Credentials,
+    connection: u64,
+) -> io::Result<()> {
+    let Hello { version, role } = link.receive().await?;
+    let mismatch = (version != VERSION)
+        .then(|| format!("the server speaks protocol {VERSION}, not {version}"));
+    match (role, mismatch) {
+        (Role::Client, Some(message)) => {
+            link.send(&Err::<Response, _>(Failure::Invalid(message))).await
+        }
+        (Role::Agent(_), Some(message)) => link.send(&ToAgent::Refused(message)).await,
+        (Role::Agent(_), None) if !caller::is_trusted(credentials.uid) => {
+            link.send(&ToAgent::Refused(
+                "only root and the server's own user may add a node".to_owned(),
+            ))
+            .await
+        }
+        (Role::Agent(info), None) => {
+            let result = serve_agent(&shared, link, info, connection).await;
+            let _ = shared.scheduler.read(move |scheduler| scheduler.leave(connection)).await;
+            result
+        }
+        (Role::Client, None) => {
+            let caller = Arc::new(tokio::task::spawn_blocking(|| Caller::new(credentials)).await?);
+            let _ = shared.ready.subscribe().wait_for(|&ready| ready).await;
+            let changes = shared.scheduler.changes.clone();
+            Session { shared, caller, changes, opened: Instant::now() }.serve(link).await
+        }
+    }
+}
+
+async fn serve_agent(
+    shared: &Shared,
+    mut link: Link,
+    info: NodeInfo,
+    connection: u64,
+) -> io::Result<()> {
+    let FromAgent::Notice(Notice::Inventory(inventory)) = link.receive().await? else {
+        return Err(io::Error::other("an agent did not start with its inventory"));
+    };
+    let (sender, mut orders) = mpsc::unbounded_channel();
+    let agent = AgentLink { connection, info, sender };
+    let joined = shared.scheduler.write(|scheduler| scheduler.join(agent, inventory)).await;
+    shared.ready.send_replace(true);
+    match joined {
+        Err(Failure::Invalid(reason)) => return link.send(&ToAgent::Refused(reason)).await,
+        Err(failure) => return Err(io::Error::other(failure)),
+        Ok(()) => {}
+    }
+    loop {
+        tokio::select! {
+            // All that is ready is queued before anything is written, so that it goes as one.
+            biased;
+            order = orders.recv() => match order {
+                Some(order) => link.queue(&order)?,
+                None => return Ok(()),
+            },
+            message = link.receive() => {
+                let message = message?;
+                shared.scheduler.tell(move |scheduler| scheduler.hear(connection, message)).await;
+            }
+        }
+    }
+}
+
+struct Session {
+    shared: Arc<Shared>,
+    caller: Arc<Caller>,
+    changes: watch::Receiver<()>,
+    opened: Instant,
+}
+
+impl Session {
+    async fn serve(mut self, mut link: Link) -> io::Result<()> {
+        loop {
+            let request = link.receive().await?;
+            let answer = tokio::select! {
+                biased;
+                answer = self.answer(request) => answer,
+                // A client says nothing while it waits, so this is its hanging up.
+                _ = link.receive::<()>() => return Ok(()),
+            };
+            link.send(&answer).await?;
+        }
+    }
+
+    async fn answer(&mut self, request: Request) -> Result<Response, Failure> {
+        let (scheduler, caller) = (self.shared.scheduler.clone(), Arc::clone(&self.caller));
+        match request {
+            Request::Control(_, ids) | Request::Progress { ids, .. } if ids.len() > MOST_IDS => {
+                Err(Failure::Invalid(format!("a request may name at most {MOST_IDS} jobs")))
+            }
+            Request::Submit(mut job) => {
+                let charged =
+                    match job.charge_to.take().filter(|user| *user != caller.identity.user) {
+                        Some(user) => blocking(|| caller::identity_of(user)).await?,
+                        None => caller.identity.clone(),
+                    };
+                scheduler
+                    .write(move |it| it.submit(&caller, charged, *job))
+                    .await
+                    .map(Response::Submitted)
+            }
+            Request::Control(action, ids) => {
+                self.control(action, ids.into()).await.map(Response::Changed)
+            }
+            Request::Jobs { filter, from } => {
+                let viewer = self.viewer().await?;
+                let (rows, next) =
+                    self.query(move |store| listing::page(store, &filter, from, viewer)).await?;
+                Ok(Response::Jobs { rows: self.explain_waits(rows).await?, next })
+            }
+            Request::Show(id) => {
+                let viewer = self.viewer().await?;
+                let mut detail =
+                    self.query(move |store| listing::detail(store, id, viewer)).await?;
+                if detail.tasks.is_none() {
+                    detail.row = self.explain_waits(vec![detail.row]).await?.remove(0);
+                }
+                Ok(Response::Job(Box::new(detail)))
+            }
+            Request::Progress { ids, seen } => {
+                let ids: Arc<[u64]> = ids.into();
+                loop {
+                    let ids = Arc::clone(&ids);
+                    let progress = self.query(move |store| listing::progress(store, &ids)).await?;
+                    if Some(progress) != seen {
+                        return Ok(Response::Progress(progress));
+                    }
+                    self.pause(None).await;
+                }
+            }
+            Request::Log { id, offset, follow } => self.log(id, offset, follow).await,
+            Request::Shares => {
+                let shares = scheduler.read(|it| it.engine.shares(it.clock.now())).await?;
+                Ok(Response::Shares(shares.into_iter().map(share_row).collect()))
+            }
+            Request::Policy => {
+                let capacity = scheduler.read(|it| it.engine.capacity()).await?;
+                Ok(Response::Policy {
+                    text: self.query(|store| Ok(store.policy()?)).await?,
+                    capacity,
+                })
+            }
+            Request::ApplyPolicy { name, text } => {
+                if !self.viewer().await?.admin {
+                    return Err(Failure::Forbidden(
+                        "only an administrator may apply a policy".to_owned(),
+                    ));
+                }
+                let warnings =
+                    scheduler.write(|it| it.apply_policy(&Document { name, text }, None)).await?;
+                tracing::info!("{} applied a new policy", caller.identity.user);
+                Ok(Response::Applied(warnings))
+            }
+        }
+    }
+
+    async fn control(&self, action: Action, ids: Arc<[u64]>) -> Result<Vec<u64>, Failure> {
+        let attempt = || {
+            let (caller, ids) = (Arc::clone(&self.caller), Arc::clone(&ids));
+            self.shared.scheduler.write(move |it| it.control(&caller, action, &ids))
+        };
+        match attempt().await {
+            // If this was the write that found the disk full, running jobs can still be stopped.
+            Err(Failure::Unavailable(_)) if action == Action::Cancel => attempt().await,
+            result => result,
+        }
+    }
+
+    async fn log(&mut self, id: u64, offset: u64, follow: bool) -> Result<Response, Failure> {
+        let viewer = self.viewer().await?;
+        loop {
+            // The state is read first, so that "ended" means that nothing was written afterwards.
+            let (state, source) =
+                self.query(move |store| listing::log_source(store, id, viewer)).await?;
+            let ask = self.shared.scheduler.read(move |it| {
+                let source = source.filter(|_| it.log_is_ready(JobId(id)))?;
+                Some((
+                    it.read_log(&source.node, source.credentials, source.path.into(), offset),
+                    source.node,
+                ))
+            });
+            let bytes = match ask.await? {
+                None => Some(ByteBuf::new()),
+                Some((answer, node)) => match answer.await {
+                    Ok(result) => Some(result.map_err(Failure::Invalid)?),
+                    Err(_) if follow => None,
+                    Err(_) => {
+                        return Err(Failure::Unavailable(format!(
+                            "the log is on {node}, which is out of contact"
+                        )));
+                    }
+                },
+            };
+            if let Some(bytes) =
+                bytes.filter(|bytes| !follow || state.has_ended() || !bytes.is_empty())
+            {
+                return Ok(Response::Log { bytes, ended: state.has_ended() });
+            }
+            let growing = (state != State::Pending).then(|| {
+                (self.opened.elapsed() / 10).clamp(Duration::from_millis(10), SLOWEST_LOG_LOOK)
+            });
+            self.pause(growing).await;
+        }
+    }
+
+    /// Waits for a commit, or at most `longest`.
+    async fn pause(&mut self, longest: Option<Duration>) {
+        let least = (self.opened.elapsed() / 10).min(SLOWEST_LOOK);
+        let start = tokio::time::Instant::now();
+        let _ =
+            tokio::time::timeout(longest.unwrap_or(Duration::MAX), self.changes.changed()).await;
+        if least.as_millis() > 0 {
+            tokio::time::sleep_until(start + least).await;
+        }
+        self.changes.mark_unchanged();
+    }
+
+    async fn viewer(&self) -> Result<Viewer, Failure> {
+        let (caller, uid) = (Arc::clone(&self.caller), self.caller.credentials.uid);
+        let admin =
+            self.shared.scheduler.read(move |it| caller.is_admin(it.engine.policy())).await?;
+        Ok(Viewer { uid, admin })
+    }
+
+    async fn explain_waits(&self, mut rows: Vec<JobRow>) -> Result<Vec<JobRow>, Failure> {
+        let is_pending = |row: &JobRow| row.state == State::Pending;
+        let ids: Vec<_> =
+            rows.iter().filter(|row| is_pending(row)).map(|row| JobId(row.id)).collect();
+        let waits = self
+            .shared
+            .scheduler
+            .read(|it| ids.into_iter().map(|id| it.engine.wait(id)).collect::<Vec<_>>());
+        for (row, wait) in rows.iter_mut().filter(|row| is_pending(row)).zip(waits.await?) {
+            // With no answer, it has moved on since the store was read.
+            row.reason = Some(explain::wait(&wait.unwrap_or(apportion_engine::Wait::Turn)));
+        }
+        Ok(rows)
+    }
+
+    /// Reads the store on another thread.
+    async fn query<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Reader) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let shared = Arc::clone(&self.shared);
+        let result = blocking(move || {
+            let readers = || shared.idle_readers.lock().expect("a panic ends the process");
+            let idle = readers().pop();
+            let reader = idle.map_or_else(|| Reader::open(&shared.database), Ok)?;
+            let result = reader.snapshot(query)?;
+            readers().push(reader);
+            result
+        });
+        result.await?.map_err(|fault| match fault {
+            Fault::Refused(failure) => failure,
+            Fault::Store(error) => {
+                Failure::Unavailable(format!("the server cannot read its state: {error}"))
+            }
+        })
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Failure::Unavailable(error.to_string()))
+}

@@ -1,0 +1,65 @@
+//! Why an attempt or a job ended, in words.
+
+use std::time::Duration;
+
+use apportion_notation::quantity::{show_bytes, show_duration};
+use apportion_store::records::{Attempt, Cancellation, CancellationCause, Ending, Job, StopCause};
+use nix::sys::signal::Signal;
+
+pub(crate) fn cancellation(cancellation: &Cancellation) -> String {
+    match &cancellation.cause {
+        CancellationCause::By(user) => format!("cancelled by {user}"),
+        CancellationCause::Dependency(job) => {
+            format!("job {job}, which it depended on, did not succeed")
+        }
+    }
+}
+
+fn stop(cause: &StopCause) -> String {
+    match cause {
+        StopCause::Cancelled { by } => format!("cancelled by {by}"),
+        StopCause::Evicted { claimant, loan: false } => {
+            format!("evicted to return borrowed share to job {claimant}")
+        }
+        StopCause::Evicted { claimant, loan: true } => {
+            format!("evicted from room that was reserved for job {claimant}")
+        }
+    }
+}
+
+/// How an attempt ended, or why it is being stopped. A launch error names paths, so it is given
+/// only to those who may see the command.
+pub(crate) fn outcome(attempt: &Attempt, job: &Job, private: bool) -> Option<String> {
+    let ordered = attempt.stop.as_ref().map(|it| stop(&it.cause));
+    let Some(end) = &attempt.end else { return ordered.map(|it| format!("stopping: {it}")) };
+    let peak = end.peak_memory.map_or("unknown".to_owned(), |bytes| show_bytes(bytes as f64));
+    Some(match &end.ending {
+        Ending::Exited(code) => format!("exited with code {code}"),
+        Ending::Signalled(number) => match Signal::try_from(*number) {
+            Ok(signal) => format!("killed by {signal}"),
+            Err(_) => format!("killed by signal {number}"),
+        },
+        Ending::NotLaunched(message) if private => message.clone(),
+        Ending::NotLaunched(_) => "could not be launched".to_owned(),
+        Ending::TimeLimit => {
+            let limit = Duration::from_millis(job.time_limit_ms.unwrap_or_default());
+            format!("reached its time limit of {}", show_duration(limit))
+        }
+        Ending::OutOfMemory => match job.memory {
+            Some(limit) => format!(
+                "out of memory: peak {peak}, against a limit of {}",
+                show_bytes(limit as f64)
+            ),
+            None => format!(
+                "out of memory: the node ran short; peak {peak}, against a booking of {}",
+                show_bytes(attempt.booked_memory as f64)
+            ),
+        },
+        Ending::Unknown => {
+            "it ran to its end, but its exit code was lost when the keeper process died".to_owned()
+        }
+        Ending::Cancelled => ordered.unwrap_or_else(|| "cancelled".to_owned()),
+        Ending::Evicted => ordered.unwrap_or_else(|| "evicted".to_owned()),
+        Ending::Rebooted => "its node restarted".to_owned(),
+    })
+}

@@ -1,0 +1,236 @@
+//! What is kept on disk. These types change only in ways that can still read what was stored, so
+//! they share nothing with the engine's or the wire's. Times are milliseconds since 1970.
+
+#![expect(missing_docs, reason = "most fields are those of the same name in the API")]
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// A job or an array: all that scheduling and listing need.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub submitted: u64,
+    pub submitter: String,
+    pub user: String,
+    pub queue: String,
+    pub app: String,
+    pub name: Option<String>,
+    /// The last part of the program's path, which stands in for a name.
+    pub program: String,
+    pub millicpus: u64,
+    pub memory: Option<u64>,
+    pub gpus: u64,
+    pub gpu_model: Option<String>,
+    pub resources: BTreeMap<String, u64>,
+    pub nodes: u32,
+    pub time_limit_ms: Option<u64>,
+    pub priority: i32,
+    pub protect: bool,
+    /// A signal's number and its lead.
+    pub warning: Option<(i32, u64)>,
+    /// Runs of start, count and step. Empty for a job that is not an array.
+    pub indexes: Vec<(u32, u32, u32)>,
+    pub throttle: Option<u32>,
+    pub after: Vec<u64>,
+}
+
+/// How many of a submission's jobs are in each state but waiting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub running: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+}
+
+/// A stored job or array.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Submission {
+    pub id: u64,
+    /// The ids of its jobs: its own, or for an array those that follow it.
+    pub tasks: RangeInclusive<u64>,
+    pub uid: u32,
+    pub job: Job,
+    pub counts: Counts,
+}
+
+impl Submission {
+    pub(crate) fn new(id: u64, last: u64, uid: u32, job: Job) -> Self {
+        Self { id, tasks: (id + 1).min(last)..=last, uid, job, counts: Counts::default() }
+    }
+
+    pub fn is_array(&self) -> bool {
+        !self.job.indexes.is_empty()
+    }
+
+    /// The jobs that `id` names: all of them, or one task.
+    pub fn select(&self, id: u64) -> RangeInclusive<u64> {
+        if id == self.id { self.tasks.clone() } else { id..=id }
+    }
+
+    /// The array index of one of its tasks.
+    pub fn index(&self, task: u64) -> Option<u64> {
+        let mut offset = task.checked_sub(*self.tasks.start())?;
+        for &(start, count, step) in &self.job.indexes {
+            match offset.checked_sub(count.into()) {
+                Some(rest) => offset = rest,
+                None => return Some(u64::from(start) + offset * u64::from(step)),
+            }
+        }
+        None
+    }
+}
+
+/// What a submission runs, and as whom.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Command {
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub arguments: Vec<ByteBuf>,
+    pub directory: ByteBuf,
+    pub output: Option<ByteBuf>,
+    pub umask: u32,
+    pub open_files: Option<u64>,
+}
+
+/// What is erased when a submission ends.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Secrets {
+    pub environment: Vec<u8>,
+    pub script: Option<Vec<u8>>,
+}
+
+/// One start of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub started: u64,
+    /// Each node's name, and the job's GPUs there. The command runs on the first.
+    pub nodes: Vec<(String, Vec<u32>)>,
+    pub booked_memory: u64,
+    pub stop: Option<Stop>,
+    pub end: Option<End>,
+}
+
+/// The server's order to stop an attempt.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stop {
+    pub grace_ms: u64,
+    pub cause: StopCause,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum StopCause {
+    Evicted { claimant: u64, loan: bool },
+    Cancelled { by: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub at: u64,
+    pub ending: Ending,
+    /// The exit code, or 128 plus the signal.
+    pub exit_code: Option<i32>,
+    pub peak_memory: Option<u64>,
+    pub opened_log: bool,
+}
+
+/// Why an attempt ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(i32),
+    Signalled(i32),
+    NotLaunched(String),
+    TimeLimit,
+    OutOfMemory,
+    /// The keeper died, and the exit code with it.
+    Unknown,
+    Cancelled,
+    Evicted,
+    Rebooted,
+}
+
+/// What an attempt's end means for its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Succeeded,
+    Failed,
+    Cancelled,
+    Requeued,
+}
+
+impl Ending {
+    pub fn verdict(&self) -> Verdict {
+        match self {
+            Self::Exited(0) => Verdict::Succeeded,
+            Self::Cancelled => Verdict::Cancelled,
+            Self::Evicted | Self::Rebooted => Verdict::Requeued,
+            _ => Verdict::Failed,
+        }
+    }
+}
+
+/// Jobs were cancelled while they were not running.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cancellation {
+    pub at: u64,
+    pub cause: CancellationCause,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CancellationCause {
+    By(String),
+    Dependency(u64),
+}
+
+/// All that has happened to some jobs of one submission.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Course {
+    /// By job, oldest first.
+    pub attempts: BTreeMap<u64, Vec<Attempt>>,
+    /// In order of id.
+    pub cancellations: Vec<(RangeInclusive<u64>, Cancellation)>,
+}
+
+impl Course {
+    pub fn attempts_of(&self, job: u64) -> &[Attempt] {
+        self.attempts.get(&job).map_or(&[], Vec::as_slice)
+    }
+
+    /// What the last thing to befall a job meant. `None` if it has never run, or is running.
+    pub fn verdict_of(&self, job: u64) -> Option<Verdict> {
+        let by_attempt = || Some(self.attempts_of(job).last()?.end.as_ref()?.ending.verdict());
+        self.cancellation_of(job).map(|_| Verdict::Cancelled).or_else(by_attempt)
+    }
+
+    pub fn cancellation_of(&self, job: u64) -> Option<&Cancellation> {
+        let next = self.cancellations.partition_point(|(jobs, _)| *jobs.end() < job);
+        self.cancellations.get(next).filter(|(jobs, _)| jobs.contains(&job)).map(|(_, it)| it)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub name: String,
+    pub capacity: BTreeMap<String, u64>,
+    pub gpu_model: Option<String>,
+}
+
+/// Decayed usage at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub at: u64,
+    pub unrecorded: f64,
+    pub capacity: BTreeMap<String, f64>,
+    pub members: Vec<MemberUsage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemberUsage {
+    pub queues: Vec<String>,
+    pub user: Option<String>,
+    pub app: Option<String>,
+    pub average: BTreeMap<String, f64>,
+}

@@ -1,0 +1,49 @@
+-- Blobs are MessagePack with named fields; records.rs has their types. Times are milliseconds
+-- since 1970.
+
+CREATE TABLE server (
+    -- Raised by each server that opens the store. One with a lower number may not write.
+    epoch INTEGER NOT NULL
+);
+INSERT INTO server VALUES (0);
+
+CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+
+CREATE TABLE nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
+
+-- A job, whose id is this one; or an array, whose tasks have the ids after it, up to `last`.
+CREATE TABLE submissions (
+    id INTEGER PRIMARY KEY,
+    last INTEGER NOT NULL,
+    uid INTEGER NOT NULL,
+    key BLOB NOT NULL,
+    record BLOB NOT NULL,
+    running INTEGER NOT NULL DEFAULT 0,
+    succeeded INTEGER NOT NULL DEFAULT 0,
+    failed INTEGER NOT NULL DEFAULT 0,
+    cancelled INTEGER NOT NULL DEFAULT 0,
+    UNIQUE (uid, key)
+);
+
+-- Apart, so that counting a task does not rewrite a long command.
+CREATE TABLE commands (submission INTEGER PRIMARY KEY, record BLOB NOT NULL);
+
+-- The submissions that have not ended, with what is erased when they do.
+CREATE TABLE live (submission INTEGER PRIMARY KEY, environment INTEGER NOT NULL, script BLOB);
+CREATE INDEX live_by_environment ON live (environment);
+
+-- Shared by content, since one shell's submissions all have the same.
+CREATE TABLE environments (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, entries BLOB NOT NULL);
+
+-- The held tasks, as a Roaring bitmap of offsets from the first.
+CREATE TABLE holds (submission INTEGER PRIMARY KEY, tasks BLOB NOT NULL);
+
+CREATE TABLE attempts (
+    job INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (job, number)
+) WITHOUT ROWID;
+
+-- Jobs that were cancelled while they were not running.
+CREATE TABLE cancellations (last INTEGER PRIMARY KEY, first INTEGER NOT NULL, record BLOB NOT NULL);
