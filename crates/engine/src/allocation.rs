@@ -1,6 +1,8 @@
 //! Room given to a job: pledged to it, in use by it, or about to be freed. Every change to what
 //! the nodes and the tree hold is made here.
 
+use std::cmp::Reverse;
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
@@ -12,6 +14,7 @@ use crate::engine::{Effect, Engine};
 use crate::job::{JobId, JobRange};
 use crate::resources::{ResourceId, Resources};
 use crate::shapes::ShapeId;
+use crate::table::Id;
 use crate::time::Time;
 use crate::tree::MemberId;
 
@@ -66,9 +69,23 @@ pub(crate) struct Allocation {
     pub(crate) total: Resources,
     pub(crate) phase: Phase,
     pub(crate) started: Time,
+    pub(crate) priority: i32,
     pub(crate) protected: bool,
-    /// The job in whose reserved room this one runs.
+    /// It was served for its age, ahead of the order.
+    pub(crate) aged: bool,
+    /// The job in whose reserved room it was placed, as backfill or as a loan.
+    pub(crate) in_room_of: Option<JobId>,
+    /// The same, while that job can call the room in.
     pub(crate) loan_from: Option<JobId>,
+}
+
+/// The least is the youngest; then the one that its owner cares least about; then the latest.
+pub(crate) type Youth = (Reverse<Time>, i32, Reverse<JobId>);
+
+impl Allocation {
+    pub(crate) fn youth(&self, job: JobId) -> Youth {
+        (Reverse(self.started), self.priority, Reverse(job))
+    }
 }
 
 /// What evictions have cost a job so far.
@@ -84,8 +101,9 @@ const MOST_EVICTIONS: u32 = 8;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Allocations {
     pub(crate) by_job: FxHashMap<JobId, Allocation>,
-    /// In order, to find the jobs of an app and of a submission.
-    pub(crate) by_app: BTreeSet<(MemberId, JobId)>,
+    /// The jobs that reclaim may take, by app and shape. Within a shape the youngest has least to
+    /// lose at any time, so the order never needs repair.
+    pub(crate) evictable: BTreeMap<(MemberId, ShapeId), BTreeSet<Youth>>,
     pub(crate) claims: BTreeSet<(ShapeId, JobId)>,
     /// Nodes on which a claimant may now be able to start.
     pub(crate) claims_to_check: BTreeSet<NodeId>,
@@ -103,12 +121,12 @@ impl Allocations {
         self.setbacks.get(&job).is_some_and(|setbacks| setbacks.evictions >= MOST_EVICTIONS)
     }
 
-    pub(crate) fn of_app(&self, app: MemberId) -> impl Iterator<Item = JobId> {
-        self.by_app.range((app, JobId(0))..=(app, JobId(u64::MAX))).map(|&(_, job)| job)
-    }
-
-    pub(crate) fn among(&self, app: MemberId, jobs: JobRange) -> Vec<JobId> {
-        self.by_app.range((app, jobs.first)..=(app, jobs.last())).map(|&(_, job)| job).collect()
+    pub(crate) fn evictable_of(
+        &self,
+        app: MemberId,
+    ) -> impl Iterator<Item = (ShapeId, &BTreeSet<Youth>)> {
+        let from_app = self.evictable.range((app, ShapeId::from_index(0))..);
+        from_app.take_while(move |(key, _)| key.0 == app).map(|(key, jobs)| (key.1, jobs))
     }
 }
 
@@ -140,15 +158,17 @@ impl Engine {
             total,
             phase: Phase::Claimed,
             started: self.now,
+            priority: self.backlog[batch_id].priority,
             protected,
+            aged: false,
+            in_room_of: None,
             loan_from: None,
         };
         self.allocations.by_job.insert(job, allocation);
-        self.allocations.by_app.insert((app, job));
         self.ageing.serve(self.tree.user_of(app), in_line, self.now);
         self.update_batch(batch_id, |batch| {
             assert!(batch.waiting.remove(batch.offset(job)), "job {job} was not waiting");
-            batch.allocated += 1;
+            batch.allocated.insert(batch.offset(job));
         });
         self.update_activity(app);
     }
@@ -163,6 +183,7 @@ impl Engine {
             });
             self.allocations.claims_to_check.insert(part.node);
         }
+        self.tree.update(allocation.app, |member| member.pledged += &allocation.total);
         self.allocations.claims.insert((allocation.shape, job));
         self.order.rerank_lineage(&self.tree, allocation.app);
     }
@@ -177,12 +198,14 @@ impl Engine {
             self.allocations.claims_to_check.insert(part.node);
             self.cluster.mark_promising(part.node);
         }
+        self.tree.update(allocation.app, |member| member.pledged -= &allocation.total);
         self.allocations.claims.remove(&(allocation.shape, job));
     }
 
     /// Returns a claimant to those that wait.
     pub(crate) fn abandon_claim(&mut self, job: JobId) {
         self.withdraw_claim(job);
+        self.stop_counting_on(job);
         self.deallocate(job, true);
     }
 
@@ -201,6 +224,7 @@ impl Engine {
 
     /// Books an allocation as running since `started`.
     pub(crate) fn occupy(&mut self, job: JobId, started: Time) {
+        let spared = self.allocations.is_spared(job);
         let allocation = self.allocations.by_job.get_mut(&job).expect("the job is allocated");
         (allocation.phase, allocation.started) = (Phase::Running, started);
         let term = Term::new(started, self.shapes[allocation.shape].request.time_limit);
@@ -210,6 +234,10 @@ impl Engine {
                 node.gpus_in_use.extend(&part.gpus);
                 node.occupants.insert((term, job), part.amounts.clone());
             });
+        }
+        if !allocation.protected && !spared {
+            let evictable = self.allocations.evictable.entry((allocation.app, allocation.shape));
+            evictable.or_default().insert(allocation.youth(job));
         }
         if let Term::Until(deadline) = term {
             self.allocations.deadlines.insert((deadline, job));
@@ -249,11 +277,19 @@ impl Engine {
         self.order.rerank_lineage(&self.tree, allocation.app);
     }
 
-    /// Forgets the deadline and the loan of a job that is going anyway.
+    /// Takes a job that is going anyway out of all that might make it go.
     fn stop_counting_on(&mut self, job: JobId) {
         let allocation = self.allocations.by_job.get_mut(&job).expect("the job is allocated");
         if let Some(limit) = self.shapes[allocation.shape].request.time_limit {
             self.allocations.deadlines.remove(&(allocation.started + limit, job));
+        }
+        if let Entry::Occupied(mut jobs) =
+            self.allocations.evictable.entry((allocation.app, allocation.shape))
+        {
+            jobs.get_mut().remove(&allocation.youth(job));
+            if jobs.get().is_empty() {
+                jobs.remove();
+            }
         }
         if let Some(holder) = allocation.loan_from.take()
             && let Some(borrowers) = self.allocations.loans.get_mut(&holder)
@@ -296,7 +332,6 @@ impl Engine {
     pub(crate) fn deallocate(&mut self, job: JobId, requeue: bool) -> Allocation {
         let allocation = self.allocations.by_job.remove(&job).expect("the job is allocated");
         let (app, total) = (allocation.app, &allocation.total);
-        self.allocations.by_app.remove(&(app, job));
         if !allocation.phase.is_leaving() {
             self.tree.update(app, |member| member.standing -= total);
         }
@@ -316,7 +351,7 @@ impl Engine {
             }
         }
         self.update_batch(allocation.batch, |batch| {
-            batch.allocated -= 1;
+            batch.allocated.remove(batch.offset(job));
             if requeue {
                 batch.waiting.insert(batch.offset(job));
             }
@@ -326,7 +361,7 @@ impl Engine {
         allocation
     }
 
-    fn allocation_mut(&mut self, job: JobId) -> &mut Allocation {
+    pub(crate) fn allocation_mut(&mut self, job: JobId) -> &mut Allocation {
         self.allocations.by_job.get_mut(&job).expect("the job is allocated")
     }
 }

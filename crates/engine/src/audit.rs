@@ -59,12 +59,21 @@ impl Engine {
     }
 
     fn audit_tree(&self) {
-        let mut books = BTreeMap::<MemberId, [Resources; 3]>::new();
+        let evictable = self.allocations.by_job.iter().filter(|(job, _)| self.is_evictable(**job));
+        let evictable: BTreeSet<_> =
+            evictable.map(|(&job, it)| (it.app, it.shape, it.youth(job))).collect();
+        let indexed = self.allocations.evictable.iter();
+        let indexed =
+            indexed.flat_map(|(&(app, shape), jobs)| jobs.iter().map(move |&it| (app, shape, it)));
+        assert_eq!(indexed.collect::<BTreeSet<_>>(), evictable);
+
+        let mut books = BTreeMap::<MemberId, [Resources; 4]>::new();
         for allocation in self.allocations.by_job.values() {
             let counts = [
                 allocation.phase != Phase::Claimed,
                 !allocation.phase.is_leaving(),
                 allocation.protected,
+                allocation.phase == Phase::Claimed,
             ];
             for member in self.tree.ancestors(allocation.app) {
                 let totals = books.entry(member).or_default().iter_mut().zip(counts);
@@ -80,7 +89,10 @@ impl Engine {
         assert_eq!(self.tree.active_members, active.len());
         for (id, member) in self.tree.members.iter() {
             let expected = books.remove(&id).unwrap_or_default();
-            assert_eq!([&member.held, &member.standing, &member.protected], expected.each_ref());
+            assert_eq!(
+                [&member.held, &member.standing, &member.protected, &member.pledged],
+                expected.each_ref()
+            );
         }
     }
 

@@ -32,7 +32,7 @@ pub(crate) struct Batch {
     pub(crate) waiting: RoaringBitmap,
     pub(crate) held: RoaringBitmap,
     /// Running, or with room pledged.
-    pub(crate) allocated: u32,
+    pub(crate) allocated: RoaringBitmap,
     /// How many of its jobs its group counts.
     pub(crate) offered: u32,
 }
@@ -54,18 +54,23 @@ impl Batch {
         self.offset(jobs.first)..=self.offset(jobs.last().min(self.jobs.last()))
     }
 
+    pub(crate) fn allocated_among(&self, jobs: JobRange) -> Vec<JobId> {
+        self.allocated.range(self.offsets(jobs)).map(|offset| self.job(offset)).collect()
+    }
+
     pub(crate) fn next_job(&self) -> JobId {
         self.job(self.waiting.min().expect("a batch on offer has a waiting job"))
     }
 
     /// How many of its jobs could start if there were room.
     pub(crate) fn startable(&self) -> u32 {
-        let places = self.throttle.map_or(u32::MAX, |most| most.saturating_sub(self.allocated));
+        let places =
+            self.throttle.map_or(u32::MAX, |most| most.saturating_sub(self.allocated.len() as u32));
         if self.unmet_dependencies > 0 { 0 } else { places.min(self.waiting.len() as u32) }
     }
 
     pub(crate) fn has_ended(&self) -> bool {
-        self.allocated == 0 && self.waiting.is_empty() && self.held.is_empty()
+        self.allocated.is_empty() && self.waiting.is_empty() && self.held.is_empty()
     }
 }
 

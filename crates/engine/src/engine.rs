@@ -177,7 +177,7 @@ impl Engine {
             unmet_dependencies: submission.after.len() as u32,
             waiting: RoaringBitmap::new(),
             held: RoaringBitmap::new(),
-            allocated: 0,
+            allocated: RoaringBitmap::new(),
             offered: 0,
         });
         self.update_batch(batch, |batch| {
@@ -218,7 +218,7 @@ impl Engine {
         self.advance(now);
         let Some(id) = self.backlog.batch_of(jobs.first) else { return 0 };
         self.abandon_claims_among(id, jobs);
-        let running = self.allocations.among(self.backlog[id].app, jobs);
+        let running = self.backlog[id].allocated_among(jobs);
         for &job in &running {
             self.mark_leaving(job, Phase::Cancelled);
             self.effects.push(Effect::Stop(job));
@@ -278,7 +278,7 @@ impl Engine {
     }
 
     fn abandon_claims_among(&mut self, id: BatchId, jobs: JobRange) {
-        for job in self.allocations.among(self.backlog[id].app, jobs) {
+        for job in self.backlog[id].allocated_among(jobs) {
             if self.allocations.by_job[&job].phase == Phase::Claimed {
                 self.abandon_claim(job);
             }

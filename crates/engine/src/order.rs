@@ -16,7 +16,7 @@ use crate::job::JobId;
 use crate::resources::ResourceSet;
 use crate::shapes::ShapeId;
 use crate::table::{Id, Table, define_id};
-use crate::tree::{MemberId, ROOT, Tree};
+use crate::tree::{MemberId, ROOT, Tree, Turn};
 
 define_id!(LaneId);
 
@@ -33,16 +33,14 @@ pub(crate) struct Rank {
     pub(crate) need: Need,
     weighted_share: u64,
     weighted_usage: u64,
-    turn: u64,
+    turn: Turn,
     pub(crate) member: MemberId,
 }
 
 impl Rank {
     fn of(tree: &Tree, id: MemberId, kind: ResourceSet) -> Self {
         let member = &tree[id];
-        let guaranteed = member.guaranteed_for(kind);
-        let under = |it| member.standing.get(it) < member.guarantee.get(it);
-        let need = if !guaranteed.is_empty() && guaranteed.iter().all(under) {
+        let need = if member.is_under_guarantee(kind, &member.standing) {
             Need::UnderGuarantee
         } else if member.due_with_history.has_room(&member.standing, kind, &tree.scale) {
             Need::UnderDue

@@ -36,6 +36,15 @@ pub enum Role {
 /// One step of a path from the root.
 pub type Step = (Role, String);
 
+/// How long a member has waited since it was last served; the least has waited longest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Turn {
+    /// When one of its jobs last started or ended, or it began to wait.
+    since: Time,
+    /// Orders the starts within an instant, so that equals take turns.
+    sequence: u64,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Member {
     pub(crate) role: Role,
@@ -58,6 +67,8 @@ pub(crate) struct Member {
     /// What it will hold when its leaving jobs have gone and its claimants have started. Order
     /// and reclaim go by this, so that no decision is made twice.
     pub(crate) standing: Resources,
+    /// The part of `standing` that its claimants have yet to get.
+    pub(crate) pledged: Resources,
     /// Held or pledged by protected jobs.
     pub(crate) protected: Resources,
     /// In an app, what is held or pledged, by kind of job.
@@ -70,8 +81,9 @@ pub(crate) struct Member {
     pub(crate) weight_with_history: f64,
     pub(crate) due: Due,
     pub(crate) due_with_history: Due,
-    /// Stamped whenever one of its jobs starts or ends; the lowest has waited longest.
-    pub(crate) turn: u64,
+    pub(crate) turn: Turn,
+    /// Since when it has held or wanted something without a break.
+    pub(crate) active_since: Time,
 }
 
 impl Member {
@@ -90,6 +102,7 @@ impl Member {
             running: 0,
             held: Resources::default(),
             standing: Resources::default(),
+            pledged: Resources::default(),
             protected: Resources::default(),
             holdings: SmallVec::new(),
             meter: Meter::default(),
@@ -97,7 +110,8 @@ impl Member {
             weight_with_history: weight,
             due: Due::default(),
             due_with_history: Due::default(),
-            turn: 0,
+            turn: Turn::default(),
+            active_since: Time::ZERO,
         }
     }
 
@@ -114,6 +128,13 @@ impl Member {
         let resources = self.guaranteed_for(kind);
         let within = |resource| amounts.get(resource) <= self.guarantee.get(resource);
         !resources.is_empty() && resources.iter().all(within)
+    }
+
+    /// Whether `amounts` leaves some of its guarantee for a job of this kind.
+    pub(crate) fn is_under_guarantee(&self, kind: ResourceSet, amounts: &Resources) -> bool {
+        let resources = self.guaranteed_for(kind);
+        let under = |resource| amounts.get(resource) < self.guarantee.get(resource);
+        !resources.is_empty() && resources.iter().all(under)
     }
 
     /// What counts against its maximum: leavers until they have gone, claimants already.
@@ -263,17 +284,19 @@ impl Tree {
         half_life: Option<Duration>,
         mut change: impl FnMut(&mut Member),
     ) {
-        let turn = self.next_turn();
+        let turn = self.next_turn(now);
         self.update(app, |member| {
             member.meter.advance(now, &member.held, half_life);
-            member.turn = turn;
+            let running = member.running;
             change(member);
+            member.turn =
+                if member.running > running { turn } else { Turn { since: now, ..member.turn } };
         });
     }
 
-    pub(crate) fn next_turn(&mut self) -> u64 {
+    pub(crate) fn next_turn(&mut self, now: Time) -> Turn {
         self.turns += 1;
-        self.turns
+        Turn { since: now, sequence: self.turns }
     }
 
     /// Records whether an app holds or wants anything. Returns the members that this woke.

@@ -1,6 +1,6 @@
 //! Nodes of equal capacity, and what a job needs on one of them.
 
-use crate::cluster::index::RoomIndex;
+use crate::cluster::index::{RoomIndex, Size};
 use crate::resources::{MILLICPUS_PER_CPU, ResourceId, Resources};
 use crate::table::define_id;
 
@@ -77,6 +77,13 @@ impl Class {
         let idle_gpus = room.get(ResourceId::GPU);
         room.covers(need)
             && (idle_gpus == 0 || room.covers(&self.room_required(ask, need, idle_gpus)))
+    }
+
+    /// The idle GPUs in `room`, and the part of it that is kept for them.
+    pub(crate) fn kept_in(&self, room: &Resources) -> Size {
+        let gpus = room.get(ResourceId::GPU);
+        let [millicpus, memory] = self.kept_per_gpu.map(|(it, kept)| room.get(it).min(gpus * kept));
+        Size { gpus, millicpus, memory }
     }
 
     /// Whether booking `need` releases CPU or memory that was kept for its GPUs.

@@ -56,6 +56,8 @@ pub(crate) struct Found {
 pub(crate) struct Cluster {
     pub(crate) catalog: Catalog,
     pub(crate) capacity: Resources,
+    /// The idle GPUs of the nodes that are up, and the free room that is kept for them.
+    pub(crate) kept: Size,
     pub(crate) classes: Table<ClassId, Class>,
     pub(crate) nodes: Table<NodeId, Node>,
     by_name: FxHashMap<String, NodeId>,
@@ -158,6 +160,13 @@ impl Cluster {
         class.now.shift(id, node.indexed[0], indexed[0]);
         class.soon.shift(id, node.indexed[1], indexed[1]);
         node.indexed = indexed;
+        let kept = if node.up { class.kept_in(&node.room_now) } else { Size::default() };
+        let former = std::mem::replace(&mut node.kept, kept);
+        self.kept = Size {
+            gpus: self.kept.gpus + kept.gpus - former.gpus,
+            millicpus: self.kept.millicpus + kept.millicpus - former.millicpus,
+            memory: self.kept.memory + kept.memory - former.memory,
+        };
         let counted = node.up || !node.occupants.is_empty();
         self.set_counted(id, counted);
     }

@@ -63,6 +63,8 @@ pub(crate) struct Node {
     pub(crate) room_soon: Resources,
     /// Its places in its class's two indexes.
     pub(crate) indexed: [Option<Size>; 2],
+    /// Its part of the cluster's kept room.
+    pub(crate) kept: Size,
     pub(crate) occupants: BTreeMap<(Term, JobId), Resources>,
     /// Oldest claim first.
     pub(crate) claimants: Vec<(JobId, Resources)>,
@@ -84,6 +86,7 @@ impl Node {
             room_now: Resources::default(),
             room_soon: Resources::default(),
             indexed: [None; 2],
+            kept: Size::default(),
             occupants: BTreeMap::new(),
             claimants: Vec::new(),
             gpus_in_use: RoaringBitmap::new(),

@@ -2,6 +2,7 @@
 //!
 //! A stage looks at the state and yields a [`Decision`]; only [`Engine::apply`] acts on one.
 
+mod claimant;
 mod claims;
 mod donors;
 mod paper;
@@ -16,7 +17,7 @@ pub(crate) use self::reservations::Reservations;
 pub(crate) use self::upkeep::Upkeep;
 use crate::allocation::{Parts, Phase, total_of};
 use crate::backlog::BatchId;
-use crate::engine::{Effect, Engine, Eviction};
+use crate::engine::{Effect, Engine, Eviction, Outcome};
 use crate::job::JobId;
 use crate::time::Time;
 
@@ -29,14 +30,14 @@ struct Decision {
     batch: BatchId,
     parts: Parts,
     means: Means,
+    /// The room is reserved for this job, which may call it in.
+    lender: Option<JobId>,
 }
 
 #[derive(Debug)]
 enum Means {
     /// The room is free.
     Start,
-    /// The room is free, but reserved for this job, which may call it in.
-    Borrow(JobId),
     /// The room will be free when these victims, and any that are leaving anyway, have gone.
     Reclaim(Vec<JobId>),
     /// The same, of jobs that borrowed the claimant's reserved room.
@@ -54,12 +55,10 @@ impl Engine {
         self.settle();
         self.refresh_usage();
         let dues_are_fresh = self.refresh_dues();
-        loop {
+        self.place();
+        // A claim takes its job out of the line, which may free a reservation for another.
+        if dues_are_fresh && self.reclaim() {
             self.place();
-            // A claim takes its job out of the line, which may free a reservation for another.
-            if !dues_are_fresh || !self.reclaim() {
-                break;
-            }
         }
         self.upkeep.changed = false;
     }
@@ -76,7 +75,7 @@ impl Engine {
         }
     }
 
-    fn apply(&mut self, Decision { batch, parts, means }: Decision) {
+    fn apply(&mut self, Decision { batch, parts, means, lender }: Decision) {
         let job = self.backlog[batch].next_job();
         let (app, shape) = (self.backlog[batch].app, &self.shapes[self.backlog[batch].shape]);
         assert_eq!(parts.len(), shape.request.nodes as usize, "job {job} would start in part");
@@ -90,16 +89,21 @@ impl Engine {
         let headroom = self.headroom(app, |member, resource| member.standing.get(resource));
         assert!(headroom.admits(&total_of(&parts)), "job {job} would pass a maximum");
         self.reservations.cancel(job, &mut self.cluster);
-        let lender = if let Means::Borrow(holder) = means { Some(holder) } else { None };
+        let starts_now = matches!(means, Means::Start);
+        let occupied = parts
+            .iter()
+            .flat_map(|it| self.reservations.delayed(it.node, &it.amounts, Time::NEVER));
+        let in_room_of =
+            lender.or(occupied.map(|booking| booking.holder).next().filter(|_| starts_now));
         parts.iter().for_each(|part| self.reservations.note_taken(part, end, lender));
 
-        let starts_now = matches!(means, Means::Start | Means::Borrow(_));
         for part in &parts {
             let node = &self.cluster[part.node];
             let room = if starts_now { &node.room_now } else { &node.room_soon };
             assert!(room.covers(&part.amounts), "job {job} does not fit on {}", node.name);
         }
         self.allocate(batch, job, parts);
+        self.allocation_mut(job).in_room_of = in_room_of;
         if starts_now {
             self.start(job);
         } else {
@@ -113,6 +117,16 @@ impl Engine {
     fn evict(&mut self, job: JobId, claimant: JobId, loan: bool) {
         let victim = &self.allocations.by_job[&job];
         assert!(victim.phase == Phase::Running && !victim.protected, "job {job} is no victim");
+        // A job that this very cycle placed has not been launched, and need not be.
+        let is_its_start =
+            |effect: &Effect| matches!(effect, Effect::Start { job: it, .. } if *it == job);
+        if victim.started == self.now
+            && let Some(position) = self.effects.iter().rposition(is_its_start)
+        {
+            self.effects.remove(position);
+            self.mark_leaving(job, Phase::Evicted);
+            return self.finish(self.now, job, Outcome::Requeued);
+        }
         let notice = self.backlog[victim.batch].notice.min(LONGEST_NOTICE);
         let grace = self.policy.reclaim.grace.max(notice);
         self.mark_leaving(job, Phase::Evicted);

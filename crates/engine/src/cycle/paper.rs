@@ -24,7 +24,7 @@ impl Engine {
     }
 
     pub(super) fn loss(&self, job: JobId) -> Loss {
-        let priority = self.backlog[self.allocations.by_job[&job].batch].priority;
+        let priority = self.allocations.by_job[&job].priority;
         (sortable(self.work_done(job)), priority, Reverse(job))
     }
 }

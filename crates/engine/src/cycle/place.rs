@@ -4,7 +4,6 @@ use super::{Decision, Means};
 use crate::backlog::BatchId;
 use crate::cluster::{Horizon, NodeId};
 use crate::engine::Engine;
-use crate::job::JobId;
 use crate::order::{Rank, Sieve};
 use crate::resources::{ResourceSet, Resources};
 use crate::shapes::{Shape, ShapeId};
@@ -89,7 +88,12 @@ impl Engine {
             }
             passed = Some((since, first));
             let batch = self.backlog.batch_of(first).expect("only batches on offer age");
-            freed_room |= self.serve(batch) == Served::AndFreedRoom;
+            let job = self.backlog[batch].next_job();
+            let served = self.serve(batch);
+            if served != Served::No {
+                self.allocation_mut(job).aged = true;
+            }
+            freed_room |= served == Served::AndFreedRoom;
         }
         freed_room
     }
@@ -161,15 +165,14 @@ impl Engine {
                 if lender.is_some() && self.allocations.is_spared(self.backlog[batch].next_job()) {
                     return Err(Miss::MayNotBorrow);
                 }
-                let means = lender.map_or(Means::Start, Means::Borrow);
-                return Ok(Decision { batch, parts: found.parts, means });
+                return Ok(Decision { batch, parts: found.parts, means: Means::Start, lender });
             }
         }
         Err(if capped { Miss::Limited } else { Miss::NoRoom })
     }
 
     /// A loan ends in an eviction, so it is not for protected jobs, nor where nothing is evicted.
-    fn may_borrow(&self, shape: &Shape) -> bool {
+    pub(super) fn may_borrow(&self, shape: &Shape) -> bool {
         let request = &shape.request;
         request.time_limit.is_none() && !request.protected && self.policy.reclaim.after.is_some()
     }
@@ -197,10 +200,5 @@ impl Engine {
             self.cluster.drop_last_promising();
         }
         self.shapes.any_untried()
-    }
-
-    /// Whether `job` runs in room that is reserved for another.
-    pub fn is_on_loan(&self, job: JobId) -> bool {
-        self.allocations.by_job.get(&job).is_some_and(|it| it.loan_from.is_some())
     }
 }

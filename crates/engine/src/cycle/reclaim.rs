@@ -5,17 +5,20 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use super::donors::{Claimant, Donors};
+use super::claimant::Claimant;
+use super::donors::Donors;
 use super::paper::{Loss, Paper};
+use super::reservations::Booking;
 use super::{Decision, Means};
 use crate::allocation::{Part, Parts, Phase, total_of};
 use crate::backlog::BatchId;
 use crate::cluster::{Horizon, NodeId};
-use crate::engine::Engine;
+use crate::engine::{Effect, Engine};
 use crate::job::JobId;
 use crate::order::{Need, Rank, Sieve, Stop};
 use crate::resources::{Ceiling, ResourceId, ResourceSet, Resources};
@@ -25,6 +28,9 @@ use crate::tree::{MemberId, ROOT, Role, Tree};
 
 /// When one victim is not enough, this many nodes are compared for the least lost work.
 const NODES_COMPARED: usize = 4;
+
+/// What a cycle places or claims may justify further claims. They are looked for this much later.
+const SECOND_LOOK: Duration = Duration::from_secs(1);
 
 /// Passes over apps that are not under their dues.
 struct Content<'a>(&'a Tree);
@@ -47,6 +53,7 @@ impl Engine {
             self.order.begin_walk();
             if self.next_claimant().is_some() {
                 self.count_on_expiring_jobs();
+                self.count_just_placed();
                 self.plan_reservations();
                 return self.make_claims();
             }
@@ -58,19 +65,38 @@ impl Engine {
         let mut donors = Donors::new(self);
         // Nodes that could not be cleared for the last claimant, which its like need not try.
         let mut hopeless = (None, FxHashSet::default());
-        let mut claimed = false;
+        let (mut claimed, mut failed) = (false, false);
         self.order.begin_walk();
         while let Some((stop, batch)) = self.next_claimant() {
             if hopeless.0.replace((stop.app, stop.shape)) != Some((stop.app, stop.shape)) {
                 hopeless.1.clear();
             }
-            match Draft::new(self, batch).plan(&mut donors, &mut hopeless.1) {
+            let outright = Draft::new(self, batch, false).plan(&mut donors, &mut hopeless.1);
+            let as_loan = || {
+                let shape = &self.shapes[stop.shape];
+                let may_borrow = self.may_borrow(shape)
+                    && !self.allocations.is_spared(self.backlog[batch].next_job())
+                    && self
+                        .reservations
+                        .shapes()
+                        .any(|held| !shape.least.covers(&self.shapes[held].least));
+                may_borrow
+                    .then(|| Draft::new(self, batch, true))?
+                    .plan(&mut donors, &mut FxHashSet::default())
+            };
+            match outright.or_else(as_loan) {
                 Some(decision) => {
                     self.apply(decision);
                     claimed = true;
                 }
-                None => self.order.pass(stop),
+                None => {
+                    self.order.pass(stop);
+                    failed = true;
+                }
             }
+        }
+        if claimed || (failed && !self.upkeep.just_placed.is_empty()) {
+            self.wake_at(self.now + SECOND_LOOK);
         }
         claimed
     }
@@ -98,6 +124,18 @@ impl Engine {
         }
     }
 
+    fn count_just_placed(&mut self) {
+        self.upkeep.just_placed.clear();
+        for effect in &self.effects {
+            if let Effect::Start { job, .. } = effect {
+                let allocation = &self.allocations.by_job[job];
+                for member in self.tree.ancestors(allocation.app) {
+                    *self.upkeep.just_placed.entry(member).or_default() += &allocation.total;
+                }
+            }
+        }
+    }
+
     /// Waiting for a job that ends within the grace is as quick as evicting one, and loses nothing.
     fn count_on_expiring_jobs(&mut self) {
         while let Some(&(deadline, job)) = self.allocations.deadlines.first()
@@ -116,12 +154,22 @@ struct Draft<'a> {
     shape: &'a Shape,
     parts: Parts,
     claimed: FxHashSet<NodeId>,
+    /// It may take reserved room, as a loan.
+    borrows: bool,
 }
 
 impl<'a> Draft<'a> {
-    fn new(engine: &'a Engine, batch: BatchId) -> Self {
+    fn new(engine: &'a Engine, batch: BatchId, borrows: bool) -> Self {
         let (app, shape) = (engine.backlog[batch].app, &engine.shapes[engine.backlog[batch].shape]);
-        Self { engine, batch, app, shape, parts: Parts::new(), claimed: FxHashSet::default() }
+        Self {
+            engine,
+            batch,
+            app,
+            shape,
+            parts: Parts::new(),
+            claimed: FxHashSet::default(),
+            borrows,
+        }
     }
 
     fn plan(mut self, donors: &mut Donors, hopeless: &mut FxHashSet<NodeId>) -> Option<Decision> {
@@ -145,8 +193,10 @@ impl<'a> Draft<'a> {
         for job in taken.into_iter().filter(|&job| !paper.has_taken(job)) {
             donors.follow(self.engine, job, &paper);
         }
+        let delayed = self.parts.iter().flat_map(|part| self.larger_holders(part.node));
+        let lender = delayed.map(|booking| booking.holder).next().filter(|_| self.borrows);
         let means = Means::Reclaim(paper.victims);
-        found.then_some(Decision { batch: self.batch, parts: self.parts, means })
+        found.then_some(Decision { batch: self.batch, parts: self.parts, means, lender })
     }
 
     fn missing_nodes(&self) -> usize {
@@ -169,16 +219,30 @@ impl<'a> Draft<'a> {
             && cluster.fit(self.shape, node, &cluster.class_of(node).capacity).is_some()
     }
 
-    /// What the claimant is short of on a node. Room that is gathering for a larger job is not
-    /// its to take, or small jobs within their due would starve that one.
+    /// The reservations on a node that the claimant would delay, of jobs larger than itself. Were
+    /// it free to take their room, small jobs within their due would starve them.
+    fn larger_holders(&self, node: NodeId) -> SmallVec<[&'a Booking; 1]> {
+        let Engine { reservations, shapes, .. } = self.engine;
+        let need = self.need(node);
+        let delayed = reservations.delayed(node, &need, self.engine.planned_end(self.shape));
+        delayed.filter(|booking| !self.shape.least.covers(&shapes[booking.shape].least)).collect()
+    }
+
+    /// Evicting a job from reserved room would free it only for the holder.
+    fn would_gain_from(&self, job: JobId, node: NodeId) -> bool {
+        self.borrows
+            || self.engine.allocations.by_job[&job].in_room_of.is_none_or(|holder| {
+                self.larger_holders(node).iter().all(|booking| booking.holder != holder)
+            })
+    }
+
+    /// What the claimant is short of on a node.
     fn lacking(&self, node: NodeId, paper: &Paper) -> ResourceSet {
-        let Engine { cluster, reservations, shapes, .. } = self.engine;
+        let cluster = &self.engine.cluster;
         let need = self.need(node);
         let mut room = cluster[node].room_soon.clone();
-        for booking in reservations.delayed(node, &need, self.engine.planned_end(self.shape)) {
-            if !self.shape.least.covers(&shapes[booking.shape].least) {
-                room = room.zip(&booking.slack, u64::min);
-            }
+        for booking in self.larger_holders(node).iter().filter(|_| !self.borrows) {
+            room = room.zip(&booking.slack, u64::min);
         }
         room += &paper.freed(node);
         // A node that has shrunk may be overfull, and the first victims then free nothing.
@@ -236,7 +300,7 @@ impl<'a> Draft<'a> {
                     continue;
                 }
                 let lacking = self.lacking(node, paper) & part.amounts.kind();
-                if !claimant.may_evict(job, lacking, paper) {
+                if !claimant.may_evict(job, lacking, paper) || !self.would_gain_from(job, node) {
                     continue;
                 }
                 match self.clear(node, job, paper) {
@@ -265,6 +329,7 @@ impl<'a> Draft<'a> {
             let mut parts = engine.allocations.by_job[&job].parts.iter();
             let frees = parts.find(|part| part.node == node).map(|part| part.amounts.kind());
             claimant.may_evict(job, lacking & frees.unwrap_or_default(), paper)
+                && self.would_gain_from(job, node)
         };
         let before = paper.victims.len();
         let mut occupants = None;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::paper::Paper;
 use super::{Decision, Means};
-use crate::allocation::{Part, Parts, total_of};
+use crate::allocation::{Part, Parts, Phase, total_of};
 use crate::backlog::BatchId;
 use crate::cluster::{Cluster, NodeId};
 use crate::engine::Engine;
@@ -60,6 +60,10 @@ impl Reservations {
         self.current.len()
     }
 
+    pub(super) fn shapes(&self) -> impl Iterator<Item = ShapeId> {
+        self.current.iter().map(|reservation| reservation.shape)
+    }
+
     pub(super) fn holders(&self) -> impl Iterator<Item = JobId> {
         self.current.iter().map(|reservation| reservation.holder)
     }
@@ -69,12 +73,12 @@ impl Reservations {
     }
 
     /// The bookings that `need` on `node` until `end` would delay.
-    pub(crate) fn delayed(
-        &self,
+    pub(crate) fn delayed<'a>(
+        &'a self,
         node: NodeId,
         need: &Resources,
         end: Time,
-    ) -> impl Iterator<Item = &Booking> {
+    ) -> impl Iterator<Item = &'a Booking> {
         let bookings = self.bookings.get(&node).into_iter().flatten();
         bookings.filter(move |booking| end > booking.start && !booking.slack.covers(need))
     }
@@ -144,6 +148,8 @@ impl Engine {
         reservation.start.filter(|&start| start <= self.now)?;
         let shape = &self.shapes[reservation.shape];
         let borrowers = self.allocations.loans[&reservation.holder].iter().copied();
+        let borrowers =
+            borrowers.filter(|job| self.allocations.by_job[job].phase == Phase::Running);
         let mut paper = Paper::new(self);
         borrowers.sorted_by_key(|&job| self.loss(job)).for_each(|job| paper.take(job));
         let fit = |paper: &Paper, node| {
@@ -155,7 +161,7 @@ impl Engine {
             return None;
         }
         paper.drop_spare_victims(&parts, |paper, node| fit(paper, node).is_some(), |_| true);
-        Some(Decision { batch, parts, means: Means::CallIn(paper.victims) })
+        Some(Decision { batch, parts, means: Means::CallIn(paper.victims), lender: None })
     }
 
     pub(super) fn plan_reservations(&mut self) {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
+
 use crate::dues::{Due, Weights};
 use crate::engine::Engine;
 use crate::history::{self, faded};
@@ -37,6 +39,8 @@ pub(crate) struct Upkeep {
     ranks_are_void: bool,
     /// Counts walks of placement, to stamp what holds for only one.
     pub(super) round: u64,
+    /// During reclaim: what this cycle has placed for each member, and has yet to launch.
+    pub(super) just_placed: FxHashMap<MemberId, Resources>,
 }
 
 impl Upkeep {
@@ -67,9 +71,11 @@ impl Engine {
         let active =
             !self.tree[app].holdings.is_empty() || self.backlog.groups_of(app).next().is_some();
         for id in self.tree.set_active(app, active) {
-            let (usage, turn) = (self.usage_of(id, &self.full_history()), self.tree.next_turn());
+            let (usage, turn) =
+                (self.usage_of(id, &self.full_history()), self.tree.next_turn(self.now));
             let member = &mut self.tree[id];
             (member.usage, member.turn, member.weight_with_history) = (usage, turn, member.weight);
+            member.active_since = self.now;
             (member.due, member.due_with_history) = (Due::default(), Due::default());
         }
     }

@@ -91,6 +91,16 @@ impl Branch {
         self.sum(&|stream| stream.demand.clone())
     }
 
+    /// Its demand for one resource, as far as maximums let it be met.
+    pub(super) fn most_wanted(&self, resource: ResourceId) -> f64 {
+        let own = self.stream.iter().map(|stream| stream.demand.get(resource));
+        let wanted = own.chain(self.children.iter().map(|child| child.most_wanted(resource))).sum();
+        self.max
+            .iter()
+            .filter(|bound| bound.0 == resource)
+            .fold(wanted, |most, bound| most.min(bound.1))
+    }
+
     /// Inner guarantees first, since they are part of the outer. Scarce resources first, so that
     /// jobs without GPUs cannot use up the CPUs that a guarantee of GPUs needs.
     fn grant_guarantees(&mut self, scale: &Scale) {

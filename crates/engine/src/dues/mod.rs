@@ -5,7 +5,7 @@ mod fill;
 
 use std::collections::BTreeMap;
 
-use self::fill::{Branch, Stream};
+use self::fill::{Bounds, Branch, Stream};
 use crate::engine::Engine;
 use crate::resources::{Fluid, MILLICPUS_PER_CPU, ResourceId, ResourceSet, Resources};
 use crate::shapes::Shape;
@@ -87,11 +87,24 @@ impl Engine {
     /// The due of every member that holds or wants something.
     pub(crate) fn dues(&self, weights: Weights) -> Dues {
         let mut root = self.branch(ROOT, weights);
-        root.max = self.tree.scale.capacity.iter().collect();
+        root.max = self.room_to_divide(root.most_wanted(ResourceId::GPU));
         root.fill(&self.tree.scale);
         let mut dues = Dues::with_capacity(self.tree.active_members + 1);
         self.read_dues(ROOT, &root, ResourceSet::default(), &mut dues);
         dues
+    }
+
+    /// The cluster, less the CPUs and memory kept for GPUs that nobody wants. No job can have those,
+    /// so whoever held all the rest would otherwise seem to be within their due.
+    fn room_to_divide(&self, gpus_wanted: f64) -> Bounds {
+        let (capacity, kept) = (&self.tree.scale.capacity, self.cluster.kept);
+        let unwanted = (capacity.get(ResourceId::GPU) - gpus_wanted) / kept.gpus.max(1) as f64;
+        let withheld = |resource| match resource {
+            ResourceId::CPU => kept.millicpus as f64 * unwanted.clamp(0.0, 1.0),
+            ResourceId::MEMORY => kept.memory as f64 * unwanted.clamp(0.0, 1.0),
+            _ => 0.0,
+        };
+        capacity.iter().map(|(resource, amount)| (resource, amount - withheld(resource))).collect()
     }
 
     fn branch(&self, id: MemberId, weights: Weights) -> Branch {

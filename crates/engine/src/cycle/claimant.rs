@@ -1,0 +1,165 @@
+//! The tests that an eviction must pass. Each holds both with history and without it.
+
+use super::paper::Paper;
+use crate::dues::Weights;
+use crate::engine::Engine;
+use crate::job::JobId;
+use crate::order::sortable;
+use crate::resources::{ResourceSet, Resources};
+use crate::shapes::ShapeId;
+use crate::tree::{Lineage, MemberId, Role};
+
+/// A waiting job's standing as a claimant, were it to be booked `total`.
+pub(super) struct Claimant<'a> {
+    pub(super) engine: &'a Engine,
+    pub(super) lineage: Lineage,
+    pub(super) kind: ResourceSet,
+    total: Resources,
+    /// From this depth down, its owners stay within their dues. So it may take only from jobs
+    /// that share at least this much of its lineage.
+    pub(super) reach: usize,
+}
+
+/// What the tests need to know of a running job.
+struct Victim<'a> {
+    app: MemberId,
+    total: &'a Resources,
+    /// It was launched by an earlier cycle.
+    launched: bool,
+    /// It was served for its age while the claimant's user was already waiting.
+    overtook: bool,
+}
+
+impl<'a> Claimant<'a> {
+    /// `None` if the job would take its own app past its due.
+    pub(super) fn new(
+        engine: &'a Engine,
+        app: MemberId,
+        kind: ResourceSet,
+        total: Resources,
+    ) -> Option<Self> {
+        let tree = &engine.tree;
+        let lineage = tree.lineage(app);
+        let within_due = |&&id: &&MemberId| {
+            let after = tree[id].standing.plus(&total);
+            Weights::BOTH.iter().all(|it| it.due(&tree[id]).covers(&after, kind, &tree.scale))
+        };
+        let reach = lineage.len() - lineage.iter().rev().take_while(within_due).count();
+        (reach < lineage.len()).then_some(Self { engine, lineage, kind, total, reach })
+    }
+
+    fn user(&self) -> MemberId {
+        self.lineage[self.lineage.len() - 2]
+    }
+
+    /// Whether its claim stays within a guarantee at or below `depth`.
+    fn is_guaranteed(&self, depth: usize) -> bool {
+        let mut owners = self.lineage[depth..].iter().map(|&id| &self.engine.tree[id]);
+        owners.any(|owner| owner.guarantees(self.kind, &owner.standing.plus(&self.total)))
+    }
+
+    /// Whether `rival`, left with `left`, has a weighted share no smaller than `own` will.
+    fn stays_behind(&self, own: MemberId, rival: MemberId, left: &Resources) -> bool {
+        let tree = &self.engine.tree;
+        let ours = tree.scale.share_of(&tree[own].standing.plus(&self.total));
+        let theirs = tree.scale.share_of(left);
+        let holds = |it: &Weights| {
+            sortable(theirs / it.of(&tree[rival])) >= sortable(ours / it.of(&tree[own]))
+        };
+        Weights::BOTH.iter().all(holds)
+    }
+
+    /// Room that is only pledged, or only just placed, is no reason to lose work that runs.
+    fn is_above_due(
+        &self,
+        id: MemberId,
+        lacking: ResourceSet,
+        launched: bool,
+        paper: &Paper,
+    ) -> bool {
+        let Engine { tree, upkeep, .. } = self.engine;
+        let mut held = paper.standing(id).minus(&tree[id].pledged);
+        if let Some(placed) = upkeep.just_placed.get(&id).filter(|_| launched) {
+            held = held.minus(placed);
+        }
+        let exceeded = |weights: &Weights| {
+            lacking.iter().any(|it| weights.due(&tree[id]).is_exceeded(&held, it, &tree.scale))
+        };
+        Weights::BOTH.iter().all(exceeded)
+    }
+
+    /// What the claimant might lack on some node.
+    fn might_lack(&self) -> ResourceSet {
+        self.kind | self.engine.cluster.catalog.gpu_models
+    }
+
+    /// False if no job below `rival` could pass. `depth` is given for a sibling of an owner.
+    pub(super) fn might_take_from(
+        &self,
+        rival: MemberId,
+        depth: Option<usize>,
+        paper: &Paper,
+    ) -> bool {
+        let outranks = |depth: usize| {
+            self.stays_behind(self.lineage[depth], rival, &paper.standing(rival))
+                || self.is_guaranteed(depth)
+        };
+        depth.is_none_or(outranks) && self.is_above_due(rival, self.might_lack(), false, paper)
+    }
+
+    /// False if none of an app's jobs of this shape could pass.
+    pub(super) fn might_evict(&self, app: MemberId, shape: ShapeId, paper: &Paper) -> bool {
+        let shape = &self.engine.shapes[shape];
+        let victim = Victim { app, total: &shape.least, launched: false, overtook: false };
+        let frees = shape.kind | self.engine.cluster.catalog.gpu_models;
+        self.passes(&victim, self.might_lack() & frees, paper)
+    }
+
+    /// Whether this job, which frees some of the `lacking` resources, may be evicted.
+    pub(super) fn may_evict(&self, job: JobId, lacking: ResourceSet, paper: &Paper) -> bool {
+        let Engine { tree, allocations, now, .. } = self.engine;
+        let allocation = &allocations.by_job[&job];
+        let victim = Victim {
+            app: allocation.app,
+            total: &allocation.total,
+            launched: allocation.started < *now,
+            overtook: allocation.aged && tree[self.user()].active_since <= allocation.started,
+        };
+        !lacking.is_empty() && self.engine.is_evictable(job) && self.passes(&victim, lacking, paper)
+    }
+
+    fn passes(&self, victim: &Victim, lacking: ResourceSet, paper: &Paper) -> bool {
+        let tree = &self.engine.tree;
+        let owners = tree.lineage(victim.app);
+        let depth = owners.iter().zip(&self.lineage).take_while(|(a, b)| a == b).count();
+        if depth < self.reach || depth == self.lineage.len() {
+            return false;
+        }
+        let (owners, kind) = (&owners[depth..], victim.total.kind());
+        let left = |id: MemberId| paper.standing(id).minus(victim.total);
+        // Work that a guarantee covers would come straight back by a claim of its own.
+        let covered = |&id: &MemberId| tree[id].guarantees(kind, &paper.standing(id));
+        let left_short = |&id: &MemberId| tree[id].is_under_guarantee(kind, &left(id));
+        // Users of different queues have no common scale, so the test between them only keeps a
+        // large job from being thrown away for a claim that is small beside it.
+        let proportionate = || {
+            let (own, user) = (&tree[self.lineage[depth]], tree.user_of(victim.app));
+            let unmet =
+                tree.scale.share(|it| own.due.amounts.get(it) - own.standing.get(it) as f64);
+            let claim = unmet.max(tree.scale.share_of(&self.total));
+            tree[owners[0]].role != Role::Queue
+                || sortable(tree.scale.share_of(victim.total)) <= sortable(claim)
+                || self.stays_behind(self.user(), user, &left(user))
+        };
+        // Those whom a job overtook for its age would evict it at once, and it would starve anyway.
+        let fair = || {
+            !victim.overtook
+                && self.stays_behind(self.lineage[depth], owners[0], &left(owners[0]))
+                && proportionate()
+                && !owners.iter().any(left_short)
+        };
+        owners.iter().all(|&id| self.is_above_due(id, lacking, victim.launched, paper))
+            && !owners.iter().any(covered)
+            && (fair() || self.is_guaranteed(depth))
+    }
+}
