@@ -6,6 +6,7 @@ mod files;
 mod table;
 mod values;
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,7 +27,7 @@ use crate::connection::Connection;
 struct Cli {
     /// The server's state folder [default: your own server's, else the machine's]
     #[arg(long, global = true, env = "APPORTION_DIR", value_name = "FOLDER", display_order = 900)]
-    dir: Option<PathBuf>,
+    dir: Option<OsString>,
     #[command(subcommand)]
     command: Command,
 }
@@ -101,7 +102,7 @@ struct Format {
 }
 
 fn dispatch(Cli { dir, command }: Cli) -> anyhow::Result<ExitCode> {
-    let dir = dir.filter(|dir| !dir.as_os_str().is_empty());
+    let dir = dir.filter(|dir| !dir.is_empty()).map(PathBuf::from);
     let connect = || Connection::open(dir.as_deref());
     match command {
         Command::Run(job) => return submit::run(connect()?, job),

@@ -1,0 +1,15 @@
+//! The binary as its users meet it, with real processes. None of this needs root.
+
+mod bad_input;
+#[path = "../site/confinement.rs"]
+mod confinement;
+mod crashes;
+mod jobs;
+mod sharing;
+#[path = "../site/mod.rs"]
+mod site;
+
+#[test]
+fn jobs_are_confined_by_whatever_means_this_machine_has() {
+    confinement::check_all(&site::Site::up(confinement::OPTIONS, confinement::POLICY));
+}
