@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use procfs::process::Process;
@@ -20,7 +21,7 @@ pub(crate) enum Hierarchy {
 }
 
 /// What a job's cgroup enforces.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Limits {
     pub(crate) millicpus: u64,
     pub(crate) memory: u64,
@@ -59,6 +60,11 @@ pub(crate) fn own_memory_limit() -> Option<u64> {
 
 fn write(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
     File::options().write(true).open(folder.join(file))?.write_all(value.to_string().as_bytes())
+}
+
+/// Moves the calling process, which must have one thread, into a cgroup.
+pub(crate) fn enter(entrance: &Path) -> io::Result<()> {
+    File::options().write(true).open(entrance)?.write_all(b"0")
 }
 
 fn read(folder: &Path, file: &str) -> String {
@@ -173,11 +179,11 @@ impl Hierarchy {
         }
     }
 
-    /// Moves the calling process in. It must have one thread.
-    pub(crate) fn join(&self) -> io::Result<()> {
+    /// The files by which a process can [`enter`] it.
+    pub(crate) fn entrances(&self) -> Vec<PathBuf> {
         // Moving just the calling thread spares v1 a lock over every process on the machine.
         let file = if matches!(self, Self::V1 { .. }) { "tasks" } else { "cgroup.procs" };
-        self.folders().try_for_each(|folder| write(folder, file, 0))
+        self.folders().map(|folder| folder.join(file)).collect()
     }
 
     /// The processes in it, and in any cgroup that the job has made beneath it.
@@ -215,6 +221,14 @@ impl Hierarchy {
         }
     }
 
+    /// Returns whether the next reading of the peak will be only of what follows.
+    pub(crate) fn reset_peak(&self) -> bool {
+        match self {
+            Self::V1 { memory, .. } => write(memory, "memory.max_usage_in_bytes", 0).is_ok(),
+            Self::V2 { memory, .. } => !memory,
+        }
+    }
+
     /// Whether the kernel has killed a member for want of memory.
     pub(crate) fn ran_out_of_memory(&self) -> bool {
         let events = match self {
@@ -234,7 +248,6 @@ impl Hierarchy {
 
 /// Parents before their children.
 fn with_descendants(folder: &Path) -> Vec<PathBuf> {
-    use std::os::unix::fs::MetadataExt;
     let mut folders = vec![folder.to_owned()];
     let mut next = 0;
     while let Some(folder) = folders.get(next) {

@@ -59,7 +59,8 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     let distances =
         known.into_iter().map(|it| (strsim::osa_distance(&word, &it.to_lowercase()), it));
     let close = distances.filter(|&(distance, it)| {
-        distance <= (it.len() / 3).max(1) || (word.len() > 3 && it.starts_with(&word))
+        let abbreviated = word.len() > 3 && it.starts_with(&word);
+        distance <= (it.len() / 3).max(1) || abbreviated || (it, &*word) == ("max", "maximum")
     });
     close.min_by_key(|&(distance, _)| distance).map(|(_, it)| it)
 }

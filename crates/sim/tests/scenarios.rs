@@ -33,6 +33,14 @@ fn examples() {
 }
 
 #[test]
+fn the_documented_example() {
+    let text = include_str!("../../../docs/scenarios.md").split("```").nth(1).unwrap();
+    let scenario = scenario(text.strip_prefix("toml").unwrap()).unwrap();
+    let report = run(&scenario, |_| {}).unwrap();
+    assert!(report.unmet.is_empty() && report.summary.evictions == 50, "{:?}", report.unmet);
+}
+
+#[test]
 fn sharing() {
     check_folder("tests/scenarios/sharing");
 }

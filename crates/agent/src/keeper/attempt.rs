@@ -186,7 +186,7 @@ impl Attempt {
     }
 
     fn enforce_memory(&mut self, now_ms: u64, folder: &OsStr) {
-        let limit = self.record.memory_limit;
+        let limit = self.record.memory_limit();
         let exceeded = match self.record.cgroup.as_ref().filter(|cgroup| cgroup.limits_memory()) {
             Some(_) if limit.is_none() => return,
             // The kernel kills only the largest process; the rest must not carry on without it.
@@ -220,7 +220,7 @@ impl Attempt {
         let status = self.status.clone().expect("its first process has ended");
         let cgroup = self.record.cgroup.as_ref();
         let peak_memory = cgroup.and_then(|it| it.peak_memory()).or(Some(self.sampled_peak));
-        let limit = self.record.memory_limit;
+        let limit = self.record.memory_limit();
         // Without a limit, the kernel kills only when the whole node runs short.
         let killed = (limit.is_some() || status != Status::Exited(0))
             && cgroup.is_some_and(|cgroup| cgroup.ran_out_of_memory());

@@ -12,7 +12,7 @@ use apportion_api::Warning;
 use apportion_api::node::{AttemptId, Exit, StopCause};
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::Hierarchy;
+use crate::cgroup::{Hierarchy, Limits};
 
 /// A page, so that a write cannot be torn by the death of the writer.
 const SLOT_BYTES: usize = 4096;
@@ -26,7 +26,7 @@ pub(super) struct Record {
     pub(super) uid: u32,
     pub(super) pid: Option<i32>,
     pub(super) cgroup: Option<Hierarchy>,
-    pub(super) memory_limit: Option<u64>,
+    pub(super) limits: Limits,
     pub(super) started_ms: u64,
     pub(super) deadline_ms: Option<u64>,
     pub(super) limit_grace_ms: u64,
@@ -34,6 +34,12 @@ pub(super) struct Record {
     pub(super) stopped: Option<StopCause>,
     pub(super) kill_at_ms: Option<u64>,
     pub(super) exit: Option<Exit>,
+}
+
+impl Record {
+    pub(super) fn memory_limit(&self) -> Option<u64> {
+        self.limits.memory_is_limit.then_some(self.limits.memory)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +71,7 @@ impl Journal {
     }
 
     fn grow(&mut self) -> io::Result<()> {
-        self.put(Slot(self.slots), Vec::new())?;
+        self.put(Slot(self.slots), &[0; SLOT_BYTES])?;
         self.free.push(Slot(self.slots));
         self.slots += 1;
         Ok(())
@@ -80,12 +86,12 @@ impl Journal {
     }
 
     pub(super) fn write(&self, slot: Slot, record: &Record) -> io::Result<()> {
-        self.put(slot, rmp_serde::to_vec_named(record).map_err(io::Error::other)?)
+        self.put(slot, &rmp_serde::to_vec_named(record).map_err(io::Error::other)?)
     }
 
     pub(super) fn remove(&mut self, slot: Slot) {
         // If this fails, a successor reports the exit again, and is told again to forget it.
-        let _ = self.put(slot, Vec::new());
+        let _ = self.put(slot, &[0]);
         self.free.push(slot);
     }
 
@@ -93,11 +99,11 @@ impl Journal {
         self.file.sync_data()
     }
 
-    fn put(&self, slot: Slot, mut bytes: Vec<u8>) -> io::Result<()> {
+    /// A record says where it ends, so what follows it in the slot does not matter.
+    fn put(&self, slot: Slot, bytes: &[u8]) -> io::Result<()> {
         if bytes.len() > SLOT_BYTES {
             return Err(io::Error::other("the record is larger than its slot"));
         }
-        bytes.resize(SLOT_BYTES, 0);
-        self.file.write_all_at(&bytes, (slot.0 * SLOT_BYTES) as u64)
+        self.file.write_all_at(bytes, (slot.0 * SLOT_BYTES) as u64)
     }
 }

@@ -4,6 +4,7 @@
 
 mod attempt;
 mod journal;
+mod pool;
 mod processes;
 mod reap;
 mod spawn;
@@ -20,6 +21,7 @@ use apportion_api::node::Order;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::pool::Pool;
 use self::state::Keeper;
 use crate::cgroup::Hierarchy;
 
@@ -41,13 +43,11 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
 
     let identity = std::fs::metadata(folder)?;
     let name = format!("apportion-{}-{}", identity.dev(), identity.ino());
-    let cgroup = Hierarchy::find().map(|own| own.child(&name));
-    cgroup.iter().try_for_each(Hierarchy::make_parent).context("cannot make a cgroup for jobs")?;
-    let keeper = Keeper::recover(folder, cgroup.clone()).context("cannot read the journal")?;
+    let cgroups = Hierarchy::find().map(|own| Pool::new(own.child(&name))).transpose();
+    let cgroups = cgroups.context("cannot make a cgroup for jobs")?;
+    let keeper = Keeper::recover(folder, cgroups).context("cannot read the journal")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(serve(folder, keeper))?;
-    cgroup.iter().for_each(Hierarchy::remove);
-    Ok(())
+    runtime.block_on(serve(folder, keeper))
 }
 
 fn monotonic_ms() -> u64 {

@@ -3,17 +3,16 @@
 //! The keeper forks and goes on at once. All that might block or that touches the user's files
 //! happens in the child, after it has become the user, and a failure comes back through a pipe.
 
-#![allow(unsafe_code, reason = "forking and signal dispositions have no safe interface")]
+#![allow(unsafe_code, reason = "forking, signal dispositions and `environ` have no safe interface")]
 
-use std::ffi::OsStr;
+use std::convert::Infallible;
+use std::ffi::{OsStr, c_char};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
 
 use apportion_api::Credentials;
 use apportion_api::node::Launch;
@@ -23,10 +22,13 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Resource, Rlimit, getpid, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::Hierarchy;
+use crate::cgroup::{self, Hierarchy};
 
 /// Keeps a failure within one atomic write to a pipe, and within a slot of the journal.
 const LONGEST_MESSAGE: usize = 1500;
+/// Out of the way of those that scripts choose for themselves, and of the pipe for failures.
+const SCRIPT_DESCRIPTOR: i32 = 251;
+const SCRIPT_PATH: &[u8] = b"/proc/self/fd/251";
 
 /// Why a job could not be started.
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,6 +81,7 @@ pub(super) fn close_descriptors(kept: Option<u32>) {
 }
 
 pub(super) fn spawn(launch: &Launch, cgroup: Option<&Hierarchy>) -> io::Result<(Pid, Report)> {
+    let prepared = Prepared::new(launch, cgroup);
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     // SAFETY: the keeper has one thread, so the child finds no lock held, and may allocate.
     match unsafe { fork() }? {
@@ -87,7 +90,9 @@ pub(super) fn spawn(launch: &Launch, cgroup: Option<&Hierarchy>) -> io::Result<(
         }
         ForkResult::Child => {
             close_descriptors(Some(writer.as_raw_fd() as u32));
-            let Err(failure) = become_job(launch, cgroup);
+            let lowest = (writer.as_raw_fd() == SCRIPT_DESCRIPTOR).then(|| writer.try_clone());
+            let writer = lowest.and_then(Result::ok).unwrap_or(writer);
+            let Err(failure) = prepared.become_job();
             let _ = rustix::io::write(&writer, &rmp_serde::to_vec(&failure).unwrap_or_default());
             // SAFETY: leaves without running the keeper's destructors.
             unsafe { libc::_exit(127) }
@@ -99,52 +104,117 @@ fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-fn become_job(
-    launch: &Launch,
-    cgroup: Option<&Hierarchy>,
-) -> Result<std::convert::Infallible, Failure> {
-    let job = &launch.command;
-    restore_signals(super::IGNORED_SIGNALS);
-    let confined = match cgroup {
-        Some(cgroup) => cgroup.join(),
-        // Orphans then stay beneath the job while it lives, and go to the keeper when it ends.
-        None => rustix::process::set_child_subreaper(Some(getpid())).map_err(Into::into),
-    };
-    confined.map_err(|error| Failure::new("confine the job", error))?;
-    rustix::process::setsid().map_err(|error| Failure::new("start a session", error))?;
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = job.open_files.into_iter().chain(maximum).min();
-    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
-    become_user(&launch.credentials)
-        .map_err(|error| Failure::new(&format!("become uid {}", launch.credentials.uid), error))?;
-
-    let directory = path(&job.directory);
-    std::env::set_current_dir(directory)
-        .map_err(|error| Failure::new(&format!("enter {}", directory.display()), error))?;
-    redirect_output(launch).map_err(|error| {
-        Failure::new(&format!("open {}", path(&launch.output).display()), error)
-    })?;
-    rustix::process::umask(Mode::from_bits_truncate(job.umask));
-
-    let program = path(&job.arguments[0]);
-    let error = command(launch).map_or_else(|error| error, |mut command| command.exec());
-    let interpreter = job
-        .script
-        .as_ref()
-        .and_then(|it| it.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next());
-    let by = interpreter.map(|it| format!(" with {}", path(it.trim_ascii()).display()));
-    let failure =
-        Failure::new(&format!("run {}{}", program.display(), by.unwrap_or_default()), error);
-    let _ = writeln!(io::stderr(), "apportion: {}", failure.message);
-    Err(failure)
+/// A list of C strings, as `execve` takes it.
+struct StringList {
+    pointers: Vec<*const c_char>,
+    _bytes: Vec<u8>,
 }
 
-fn become_user(credentials: &Credentials) -> nix::Result<()> {
-    if rustix::process::geteuid().is_root() {
-        setgroups(&credentials.groups.iter().map(|&gid| Gid::from_raw(gid)).collect::<Vec<_>>())?;
-        setgid(credentials.gid.into())?;
+impl StringList {
+    /// Each string in `bytes` ends in a zero.
+    fn new(bytes: Vec<u8>) -> Self {
+        let strings = bytes.split_inclusive(|&byte| byte == 0).filter(|it| it.ends_with(&[0]));
+        let pointers = strings.map(|it| it.as_ptr().cast()).chain([std::ptr::null()]).collect();
+        Self { pointers, _bytes: bytes }
     }
-    setuid(credentials.uid.into())
+}
+
+/// All that the child needs, made before the fork: after it, each page that is written is a fault,
+/// and those would be a tenth of a short job's cost.
+struct Prepared<'a> {
+    launch: &'a Launch,
+    entrances: Option<Vec<PathBuf>>,
+    groups: Vec<Gid>,
+    arguments: StringList,
+    environment: StringList,
+}
+
+impl<'a> Prepared<'a> {
+    fn new(launch: &'a Launch, cgroup: Option<&Hierarchy>) -> Self {
+        let job = &launch.command;
+        let mut arguments: Vec<&[u8]> = job.arguments.iter().map(|it| &it[..]).collect();
+        if let Some(script) = &job.script {
+            let shell = (!script.starts_with(b"#!")).then_some(&b"/bin/sh"[..]);
+            arguments.splice(..1, shell.into_iter().chain([SCRIPT_PATH]));
+        }
+        arguments.push(b"");
+
+        let is_replaced = |entry: &[u8]| {
+            let mut values =
+                launch.variables.iter().filter_map(|it| entry.strip_prefix(it.0.as_bytes()));
+            values.any(|value| value.starts_with(b"="))
+        };
+        let ours = launch.variables.iter().flat_map(|(name, value)| [name, "=", value, "\0"]);
+        let theirs =
+            job.environment.split_inclusive(|&byte| byte == 0).filter(|it| !is_replaced(it));
+        Self {
+            launch,
+            entrances: cgroup.map(Hierarchy::entrances),
+            groups: launch.credentials.groups.iter().map(|&gid| Gid::from_raw(gid)).collect(),
+            arguments: StringList::new(arguments.join(&0)),
+            environment: StringList::new(
+                ours.map(str::as_bytes).chain(theirs).collect::<Vec<_>>().concat(),
+            ),
+        }
+    }
+
+    fn become_job(&self) -> Result<Infallible, Failure> {
+        let (launch, job) = (self.launch, &self.launch.command);
+        restore_signals(super::IGNORED_SIGNALS.into_iter().chain([libc::SIGPIPE]));
+        let confined = match &self.entrances {
+            Some(entrances) => entrances.iter().try_for_each(|file| cgroup::enter(file)),
+            // Orphans then stay beneath the job while it lives, and go to the keeper when it ends.
+            None => rustix::process::set_child_subreaper(Some(getpid())).map_err(Into::into),
+        };
+        confined.map_err(|error| Failure::new("confine the job", error))?;
+        rustix::process::setsid().map_err(|error| Failure::new("start a session", error))?;
+        self.become_user().map_err(|error| {
+            Failure::new(&format!("become uid {}", launch.credentials.uid), error)
+        })?;
+
+        let directory = path(&job.directory);
+        std::env::set_current_dir(directory)
+            .map_err(|error| Failure::new(&format!("enter {}", directory.display()), error))?;
+        redirect_output(launch).map_err(|error| {
+            Failure::new(&format!("open {}", path(&launch.output).display()), error)
+        })?;
+        rustix::process::umask(Mode::from_bits_truncate(job.umask));
+
+        let Err(error) = self.execute();
+        let interpreter = job
+            .script
+            .as_ref()
+            .and_then(|it| it.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next());
+        let by = interpreter.map(|it| format!(" with {}", path(it.trim_ascii()).display()));
+        let action = format!("run {}{}", path(&job.arguments[0]).display(), by.unwrap_or_default());
+        let failure = Failure::new(&action, error);
+        let _ = writeln!(io::stderr(), "apportion: {}", failure.message);
+        Err(failure)
+    }
+
+    fn become_user(&self) -> nix::Result<()> {
+        let Credentials { uid, gid, .. } = self.launch.credentials;
+        if rustix::process::geteuid().is_root() {
+            setgroups(&self.groups)?;
+            setgid(gid.into())?;
+        }
+        setuid(uid.into())
+    }
+
+    fn execute(&self) -> io::Result<Infallible> {
+        let job = &self.launch.command;
+        job.script.iter().try_for_each(|script| keep_in_memory(script))?;
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let current = job.open_files.into_iter().chain(maximum).min();
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+        let arguments = &self.arguments.pointers;
+        // SAFETY: both lists end in a null and outlive the call, which takes `PATH` from `environ`.
+        unsafe {
+            libc::environ = self.environment.pointers.as_ptr() as _;
+            libc::execvp(arguments[0], arguments.as_ptr());
+        }
+        Err(io::Error::last_os_error())
+    }
 }
 
 fn redirect_output(launch: &Launch) -> io::Result<()> {
@@ -160,32 +230,12 @@ fn redirect_output(launch: &Launch) -> io::Result<()> {
     Ok(rustix::stdio::dup2_stderr(&log)?)
 }
 
-fn command(launch: &Launch) -> io::Result<Command> {
-    let job = &launch.command;
-    let mut command = match &job.script {
-        None => Command::new(path(&job.arguments[0])),
-        // Kept in memory, so that it needs no folder that the user can reach, and no cleaning up.
-        Some(script) => {
-            let mut file = File::from(rustix::fs::memfd_create("script", MemfdFlags::empty())?);
-            file.write_all(script)?;
-            let readable = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-            rustix::io::fcntl_setfd(&readable, rustix::io::FdFlags::empty())?;
-            let name = format!("/proc/self/fd/{}", readable.into_raw_fd());
-            if script.starts_with(b"#!") {
-                Command::new(name)
-            } else {
-                let mut shell = Command::new("/bin/sh");
-                shell.arg(name);
-                shell
-            }
-        }
-    };
-    command.args(job.arguments[1..].iter().map(|argument| path(argument))).env_clear();
-    for entry in job.environment.split(|&byte| byte == 0) {
-        if let Some(equals) = entry.iter().position(|&byte| byte == b'=') {
-            command.env(path(&entry[..equals]), path(&entry[equals + 1..]));
-        }
-    }
-    command.envs(launch.variables.iter().map(|(name, value)| (name, value)));
-    Ok(command)
+/// Puts a script at [`SCRIPT_PATH`], which needs no folder that the user can reach, and no cleaning.
+fn keep_in_memory(script: &[u8]) -> io::Result<()> {
+    let mut file = File::from(rustix::fs::memfd_create("script", MemfdFlags::CLOEXEC)?);
+    file.write_all(script)?;
+    // A file that is open for writing cannot be run, and the interpreter must inherit this one.
+    let readable = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    nix::fcntl::fcntl(&readable, nix::fcntl::FcntlArg::F_DUPFD(SCRIPT_DESCRIPTOR))?;
+    Ok(())
 }

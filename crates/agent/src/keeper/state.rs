@@ -10,6 +10,7 @@ use rustix::process::getpid;
 
 use super::attempt::{Attempt, Finding};
 use super::journal::{Journal, Record, Slot};
+use super::pool::Pool;
 use super::spawn::{self, Failure};
 use super::{KEEPER_VARIABLE, processes, reap};
 use crate::cgroup::{Hierarchy, Limits};
@@ -22,7 +23,7 @@ const RETRY_AFTER_MS: u64 = 1000;
 pub(super) struct Keeper {
     folder: OsString,
     boot: String,
-    cgroup: Option<Hierarchy>,
+    cgroups: Option<Pool>,
     journal: Journal,
     running: BTreeMap<AttemptId, Attempt>,
     /// Until the server says to forget them.
@@ -35,12 +36,12 @@ pub(super) struct Keeper {
 
 impl Keeper {
     /// Takes up whatever a predecessor left.
-    pub(super) fn recover(folder: &Path, cgroup: Option<Hierarchy>) -> io::Result<Self> {
+    pub(super) fn recover(folder: &Path, cgroups: Option<Pool>) -> io::Result<Self> {
         let (journal, records) = Journal::open(&folder.join("journal"))?;
         let mut keeper = Self {
             folder: folder.into(),
             boot: procfs::sys::kernel::random::boot_id().map_err(io::Error::other)?,
-            cgroup,
+            cgroups,
             journal,
             running: BTreeMap::new(),
             ended: BTreeMap::new(),
@@ -121,14 +122,26 @@ impl Keeper {
 
     /// The record goes first, so that a successor knows of every attempt that may have run.
     fn launch(&mut self, launch: Box<Launch>, now_ms: u64) {
-        let AttemptId { job, number } = launch.attempt;
+        let Launch { millicpus, memory, memory_is_limit, .. } = *launch;
+        let limits = Limits { millicpus, memory, memory_is_limit };
+        let cgroup = match self.cgroups.as_mut().map(|pool| pool.take(limits)).transpose() {
+            Ok(cgroup) => cgroup,
+            Err(error) => {
+                let failure = Failure::new("make the job's cgroup", error);
+                if failure.passing {
+                    return self.postpone(launch, now_ms);
+                }
+                let exit = Exit::without_running(Status::NotLaunched(failure.message));
+                return self.report(launch.attempt, None, exit, now_ms);
+            }
+        };
         let mut record = Record {
             attempt: launch.attempt,
             boot: self.boot.clone(),
             uid: launch.credentials.uid,
             pid: None,
-            cgroup: self.cgroup.as_ref().map(|jobs| jobs.child(&format!("job-{job}-{number}"))),
-            memory_limit: launch.memory_is_limit.then_some(launch.memory),
+            cgroup,
+            limits,
             started_ms: now_ms,
             deadline_ms: launch.time_limit_ms.map(|limit| now_ms + limit),
             limit_grace_ms: launch.limit_grace_ms,
@@ -137,35 +150,21 @@ impl Keeper {
             kill_at_ms: None,
             exit: None,
         };
-        let Ok(slot) = self.journal.add(&record) else { return self.postpone(launch, now_ms) };
-        let Launch { millicpus, memory, memory_is_limit, .. } = *launch;
-        let limits = Limits { millicpus, memory, memory_is_limit };
-        let confined = record.cgroup.iter().try_for_each(|cgroup| cgroup.make_for(limits));
-        let spawned = match confined {
-            Err(error) => Err(Failure::new("make the job's cgroup", error)),
-            Ok(()) => spawn::spawn(&launch, record.cgroup.as_ref())
-                .map_err(|error| Failure { passing: true, ..Failure::new("fork", error) }),
+        let Ok(slot) = self.journal.add(&record) else {
+            return self.take_back(None, &record, launch, now_ms);
         };
-        match spawned {
-            Ok((pid, report)) => {
-                record.pid = Some(pid.as_raw_pid());
-                let _ = self.journal.write(slot, &record);
-                self.running
-                    .insert(record.attempt, Attempt::new(slot, record, Some((launch, report))));
-            }
-            Err(Failure { passing: true, .. }) => self.take_back(slot, &record, launch, now_ms),
-            Err(failure) => self.end(
-                slot,
-                record,
-                Exit::without_running(Status::NotLaunched(failure.message)),
-                now_ms,
-            ),
-        }
+        let Ok((pid, report)) = spawn::spawn(&launch, record.cgroup.as_ref()) else {
+            return self.take_back(Some(slot), &record, launch, now_ms);
+        };
+        record.pid = Some(pid.as_raw_pid());
+        let _ = self.journal.write(slot, &record);
+        self.running.insert(record.attempt, Attempt::new(slot, record, Some((launch, report))));
     }
 
-    fn take_back(&mut self, slot: Slot, record: &Record, launch: Box<Launch>, now_ms: u64) {
+    /// The node is short of disk, memory or processes, and nothing has run.
+    fn take_back(&mut self, slot: Option<Slot>, record: &Record, launch: Box<Launch>, now_ms: u64) {
         record.cgroup.iter().for_each(Hierarchy::remove);
-        self.journal.remove(slot);
+        slot.into_iter().for_each(|slot| self.journal.remove(slot));
         self.postpone(launch, now_ms);
     }
 
@@ -178,8 +177,16 @@ impl Keeper {
         if let Err(error) = self.journal.write(slot, &record) {
             tracing::error!("cannot record the exit of job {}: {error}", record.attempt.job);
         }
+        let untouched = exit.status == Status::Exited(0)
+            && exit.stopped.is_none()
+            && record.kill_at_ms.is_none();
+        match (record.cgroup, &mut self.cgroups) {
+            (Some(cgroup), Some(pool)) if untouched => {
+                pool.give_back(cgroup, record.limits, exit.peak_memory.unwrap_or(0), now_ms);
+            }
+            (cgroup, _) => cgroup.iter().for_each(Hierarchy::remove),
+        }
         self.report(record.attempt, Some(slot), exit, now_ms);
-        record.cgroup.iter().for_each(Hierarchy::remove);
     }
 
     fn report(&mut self, id: AttemptId, slot: Option<Slot>, exit: Exit, now_ms: u64) {
@@ -202,7 +209,7 @@ impl Keeper {
                 }
                 attempt.next_look_ms = now_ms;
             }
-            if self.cgroup.is_none() {
+            if self.cgroups.is_none() {
                 self.assign_strays(now_ms);
             }
         }
@@ -233,7 +240,7 @@ impl Keeper {
             match attempt.look(now_ms, &self.folder) {
                 Finding::Ended(exit) => self.end(attempt.slot, attempt.record, exit, now_ms),
                 Finding::TryAgain(launch) => {
-                    self.take_back(attempt.slot, &attempt.record, launch, now_ms)
+                    self.take_back(Some(attempt.slot), &attempt.record, launch, now_ms)
                 }
                 finding => {
                     if attempt.record.stopped != stopped {
@@ -252,6 +259,7 @@ impl Keeper {
         }
         let looks = self.running.values().map(|attempt| attempt.next_look_ms);
         let retries = self.postponed.values().map(|(at, _)| *at);
-        looks.chain(retries).chain(self.sync_at_ms).min().unwrap_or(u64::MAX)
+        let tidying = self.cgroups.as_mut().and_then(|pool| pool.tend(now_ms));
+        looks.chain(retries).chain(self.sync_at_ms).chain(tidying).min().unwrap_or(u64::MAX)
     }
 }

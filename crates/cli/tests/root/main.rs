@@ -66,11 +66,12 @@ fn a_jobs_cgroups_are_beneath_the_agents_and_go_with_it() {
         !moved.is_empty() && moved.iter().all(|(ours, theirs)| theirs.starts_with(ours)),
         "{moved:?}"
     );
-    let job = site.submit("", UNTIL_GO);
-    let name = format!("*/{}/job-{job}-1", moved[0].1.rsplit('/').nth(1).unwrap());
+    let job =
+        site.submit("", &format!("grep -o '/apportion.*' /proc/self/cgroup > cgroup; {UNTIL_GO}"));
+    let name = format!("*{}", site.await_line("cgroup"));
     let exists =
         || !run(Command::new("find").args(["/sys/fs/cgroup", "-path", &name])).stdout.is_empty();
-    eventually("its cgroup was made", exists);
+    assert!(exists());
     site.run(&format!("cancel {job}")).ok();
     eventually("its cgroup was removed", || !exists());
     confinement::check_all(&site);
