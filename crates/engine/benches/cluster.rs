@@ -1,115 +1,169 @@
 //! The engine on one core: 10,000 nodes, 1,000 users and a million waiting jobs, with history and
-//! reclaim on. Run it with `cargo bench -p apportion-engine`.
+//! reclaim on. Run it with `cargo bench --bench cluster`, and `-- plain` or `-- mixed` for one site.
+//!
+//! Each rate is of the whole loop: exits, new submissions and cycles, and this driver too.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use apportion_engine::{
-    Effect, Engine, JobId, NodeSpec, Outcome, Owner, Policy, Queue, Request, Submission, Time,
+    Effect, Engine, JobId, JobRange, NodeSpec, Outcome, Owner, Policy, Queue, Request, Submission,
+    Time,
 };
 use fastrand::Rng;
 
-const NODES: u64 = 10_000;
-const USERS: u64 = 1_000;
-const WAITING: u64 = 1_000_000;
+const NODES: usize = 10_000;
+const USERS: usize = 1_000;
+const WAITING: usize = 1_000_000;
 const PLACEMENTS: u64 = 300_000;
 const GIB: u64 = 1 << 30;
 
+struct Workload {
+    name: &'static str,
+    description: &'static str,
+    /// CPUs and GPUs; each CPU comes with 4 GiB.
+    nodes: &'static [(u64, u64)],
+    queues: usize,
+    request: fn(&mut Rng) -> Request,
+    requests_per_user: usize,
+    array_size: usize,
+}
+
+const PLAIN: Workload = Workload {
+    name: "plain",
+    description: "like nodes, users under the root, arrays of 1, 2 or 4 CPUs",
+    nodes: &[(16, 0)],
+    queues: 0,
+    request: |random| Request { millicpus: 1000 << random.u8(..3), ..Request::default() },
+    requests_per_user: 1,
+    array_size: 250,
+};
+
+const MIXED: Workload = Workload {
+    name: "mixed",
+    description: "four kinds of node, 110 queues, separate jobs of some 700 shapes, a tenth with GPUs",
+    nodes: &[(64, 0), (64, 0), (128, 0), (32, 0), (64, 8)],
+    queues: 100,
+    request: |random| {
+        let cpus = [1, 1, 2, 4, 4, 8, 16][random.usize(..7)];
+        Request {
+            millicpus: cpus * 1000,
+            memory: Some(cpus * GIB * random.u64(1..=6)),
+            gpus: if random.u8(..10) == 0 { random.u64(1..=2) } else { 0 },
+            time_limit: random.bool().then(|| Duration::from_secs(3600 * random.u64(1..=16))),
+            ..Request::default()
+        }
+    },
+    requests_per_user: 3,
+    array_size: 1,
+};
+
+struct User {
+    owner: Owner,
+    requests: Vec<Request>,
+    /// Jobs that have ended and have yet to be replaced.
+    owed: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Job {
+    user: u32,
+    evicted: bool,
+    ends: Time,
+}
+
 struct Site {
+    workload: Workload,
     engine: Engine,
     random: Rng,
     now: Time,
-    /// Each user's usual requests.
-    habits: Vec<Vec<Request>>,
-    /// By job id: its user, and when its attempt ends and whether that requeues it.
-    jobs: Vec<(u64, Time, bool)>,
-    ends: BinaryHeap<Reverse<(Time, JobId)>>,
+    users: Vec<User>,
+    jobs: Vec<Job>,
+    /// By the second, each sorted with the soonest last once its second has come.
+    ends: BTreeMap<u64, Vec<(Time, JobId)>>,
     placements: u64,
     evictions: u64,
 }
 
-fn request(random: &mut Rng, number: usize) -> Request {
-    let cpus = [1, 1, 2, 4, 4, 8, 16][random.usize(..7)];
-    Request {
-        millicpus: cpus * 1000,
-        memory: Some(cpus * GIB * random.u64(1..=6)),
-        gpus: if number.is_multiple_of(10) { random.u64(1..=2) } else { 0 },
-        time_limit: random.bool().then(|| Duration::from_secs(3600 * random.u64(1..=8))),
-        ..Request::default()
-    }
-}
-
 impl Site {
-    fn new(shapes: usize) -> Self {
+    fn new(workload: Workload) -> Self {
         let mut random = Rng::with_seed(1);
+        let path = |number: usize| format!("division{}/lab{}", number % 10, number / 10);
         let queue =
-            |number| Queue { weight: 1.0 + (number % 3) as f64, ..Queue::new(queue_of(number)) };
-        let policy = Policy { queues: (0..100).map(queue).collect(), ..Policy::default() };
+            |number| Queue { weight: 1.0 + (number % 3) as f64, ..Queue::new(path(number)) };
+        let policy =
+            Policy { queues: (0..workload.queues).map(queue).collect(), ..Policy::default() };
         let mut engine = Engine::new(Time::ZERO, policy);
-        for number in 0..NODES {
-            let (cpus, gpus) = [(64, 0), (64, 0), (128, 0), (32, 0), (64, 8)][number as usize % 5];
+        for (number, &(cpus, gpus)) in workload.nodes.iter().cycle().take(NODES).enumerate() {
             let capacity = [("cpu", cpus * 1000), ("memory", cpus * 4 * GIB), ("gpu", gpus)];
             let capacity = capacity.map(|(name, amount)| (name.to_owned(), amount)).into();
             let node = NodeSpec { name: format!("node{number}"), capacity, gpu_model: None };
             engine.set_node(Time::ZERO, &node).expect("there are three resources");
         }
-        let requests: Vec<_> = (0..shapes).map(|number| request(&mut random, number)).collect();
-        let habit = |_| (0..3).map(|_| requests[random.usize(..shapes)].clone()).collect();
-        let habits = (0..=USERS).map(habit).collect();
-        let (jobs, ends) = (Vec::with_capacity(4 * WAITING as usize), BinaryHeap::new());
-        Self { engine, random, now: Time::ZERO, habits, jobs, ends, placements: 0, evictions: 0 }
+        let user = |number: usize| {
+            let queue = number.checked_rem(workload.queues).map(path).unwrap_or_default();
+            let owner = Owner { queue, user: format!("user{number}"), app: "default".to_owned() };
+            let requests = (0..workload.requests_per_user).map(|_| (workload.request)(&mut random));
+            User { owner, requests: requests.collect(), owed: 0 }
+        };
+        let users = (0..USERS).map(user).collect();
+        let (now, jobs, ends) = (Time::ZERO, Vec::with_capacity(4 * WAITING), BTreeMap::new());
+        Self { workload, engine, random, now, users, jobs, ends, placements: 0, evictions: 0 }
     }
 
-    fn submit(&mut self, user: u64) {
-        let owner = Owner {
-            queue: queue_of(user % 100),
-            user: format!("user{user}"),
-            app: "default".to_owned(),
-        };
-        let request = self.habits[user as usize][self.random.usize(..3)].clone();
-        let job = JobId(self.jobs.len() as u64);
-        self.jobs.push((user, Time::NEVER, false));
-        let submission = Submission::new(job.into(), owner, request, self.now);
-        self.engine.submit(self.now, &submission).expect("there are three resources");
+    /// Adds a job to a user's backlog, in time, as part of an array.
+    fn add_job(&mut self, number: usize) {
+        let (user, size) = (&mut self.users[number], self.workload.array_size);
+        user.owed = (user.owed + 1) % size;
+        if user.owed == 1 % size {
+            let request = user.requests[self.random.usize(..user.requests.len())].clone();
+            let jobs = JobRange { first: JobId(self.jobs.len() as u64), count: size as u32 };
+            let job = Job { user: number as u32, evicted: false, ends: Time::NEVER };
+            self.jobs.extend(std::iter::repeat_n(job, size));
+            let submission = Submission::new(jobs, user.owner.clone(), request, self.now);
+            self.engine.submit(self.now, &submission).expect("there are three resources");
+        }
     }
 
     fn cycle(&mut self) {
         self.engine.cycle(self.now);
         for effect in self.engine.take_effects() {
-            let (job, span, requeue) = match effect {
+            let (id, span, evicted) = match effect {
                 Effect::Start { job, .. } => {
                     (job, Duration::from_millis(self.random.u64(60_000..1_200_000)), false)
                 }
                 Effect::Evict(eviction) => (eviction.job, eviction.grace, true),
                 _ => unreachable!("nothing is cancelled"),
             };
-            *(if requeue { &mut self.evictions } else { &mut self.placements }) += 1;
-            let (_, end, requeues) = &mut self.jobs[job.0 as usize];
-            (*end, *requeues) = ((self.now + span).min(*end), requeue);
-            self.ends.push(Reverse((*end, job)));
+            *(if evicted { &mut self.evictions } else { &mut self.placements }) += 1;
+            let job = &mut self.jobs[id.0 as usize];
+            (job.ends, job.evicted) = ((self.now + span).min(job.ends), evicted);
+            if job.ends == self.now + span {
+                self.ends.entry(job.ends.millis() / 1000).or_default().push((job.ends, id));
+            }
         }
     }
 
-    /// Ends the jobs of the next `period`, each replaced by a new submission, and runs one cycle.
-    fn step(&mut self, period: Duration) {
-        self.now = (self.now + period).max(self.ends.peek().expect("jobs are running").0.0);
-        while let Some(&Reverse((time, job))) = self.ends.peek().filter(|end| end.0.0 <= self.now) {
-            self.ends.pop();
-            let (user, end, requeue) = self.jobs[job.0 as usize];
-            if end == time {
-                self.jobs[job.0 as usize].1 = Time::NEVER;
-                self.engine.finish(
-                    self.now,
-                    job,
-                    if requeue { Outcome::Requeued } else { Outcome::Succeeded },
-                );
-                if !requeue {
-                    self.submit(user);
+    /// Plays one virtual second, with a cycle every `period`. Each job that ends is replaced.
+    fn play_second(&mut self, period: Duration) {
+        let (_, mut ends) = self.ends.pop_first().expect("jobs are running");
+        ends.sort_unstable_by_key(|&end| Reverse(end));
+        while let Some(&(first, _)) = ends.last() {
+            self.now = first + period;
+            while let Some((time, id)) = ends.pop_if(|end| end.0 <= self.now) {
+                let job = self.jobs[id.0 as usize];
+                if job.ends == time {
+                    self.jobs[id.0 as usize].ends = Time::NEVER;
+                    let outcome = if job.evicted { Outcome::Requeued } else { Outcome::Succeeded };
+                    self.engine.finish(self.now, id, outcome);
+                    if !job.evicted {
+                        self.add_job(job.user as usize);
+                    }
                 }
             }
+            self.cycle();
         }
-        self.cycle();
     }
 
     fn measure(&mut self, label: &str, placements: u64, mut work: impl FnMut(&mut Self)) {
@@ -119,43 +173,23 @@ impl Site {
         }
         let (placed, evicted) = (self.placements - before.0, self.evictions - before.1);
         let rate = placed as f64 / start.elapsed().as_secs_f64();
-        println!("  {label:<46}{rate:>9.0} placements/s  ({placed} placed, {evicted} evicted)");
+        println!("  {label:<36}{rate:>8.0} placements/s  ({placed} placed, {evicted} evicted)");
     }
 }
 
-fn queue_of(number: u64) -> String {
-    format!("division{}/lab{}", number % 10, number / 10)
-}
-
-fn resident_bytes() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").expect("this is Linux");
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).expect("it is resident");
-    line.trim_end_matches("kB").trim().parse::<u64>().expect("it is a number") * 1024
-}
-
 fn main() {
-    for shapes in [10, 1000] {
-        println!("{shapes} requests to choose from:");
-        let mut site = Site::new(shapes);
-        let before = resident_bytes();
-        (0..WAITING).for_each(|number| site.submit(number % USERS));
-        if shapes == 10 {
-            println!(
-                "  a separately submitted waiting job takes {} bytes",
-                (resident_bytes() - before) / WAITING
-            );
-        }
+    let chosen = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    for workload in
+        [PLAIN, MIXED].into_iter().filter(|it| chosen.as_ref().is_none_or(|name| name == it.name))
+    {
+        println!("{}: {}", workload.name, workload.description);
+        let mut site = Site::new(workload);
+        (0..WAITING).for_each(|number| site.add_job(number % USERS));
         site.measure("filling the empty cluster", 1, Site::cycle);
-        (0..site.placements).for_each(|number| site.submit(number % USERS));
-        site.measure("warming up", PLACEMENTS, |site| site.step(Duration::from_secs(1)));
-        site.measure("turnover, a cycle each virtual second", PLACEMENTS, |site| {
-            site.step(Duration::from_secs(1))
-        });
-        site.measure("turnover, a cycle each virtual 100 ms", PLACEMENTS, |site| {
-            site.step(Duration::from_millis(100))
-        });
-        site.measure("turnover, a cycle for every exit", PLACEMENTS / 5, |site| {
-            site.step(Duration::ZERO)
-        });
+        (0..site.placements as usize).for_each(|number| site.add_job(number % USERS));
+        let each = |period| move |site: &mut Site| site.play_second(period);
+        site.measure("turnover, while it settles", PLACEMENTS, each(Duration::from_secs(1)));
+        site.measure("turnover, a cycle each second", PLACEMENTS, each(Duration::from_secs(1)));
+        site.measure("turnover, a cycle for each exit", PLACEMENTS / 3, each(Duration::ZERO));
     }
 }

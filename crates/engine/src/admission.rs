@@ -163,13 +163,13 @@ impl Engine {
             return (allocation.phase == crate::allocation::Phase::Claimed).then_some(Wait::Claim);
         }
         let batch = &self.backlog[self.backlog.batch_of(job)?];
-        if batch.held.contains(batch.offset(job)) {
+        let offset = batch.offsets(job.into()).start;
+        if batch.held.position(offset).is_some() {
             return Some(Wait::Held);
         }
-        let place_in_line = batch.waiting.rank(batch.offset(job));
-        batch.waiting.contains(batch.offset(job)).then(|| match batch.throttle {
+        batch.waiting.position(offset).map(|ahead| match batch.throttle {
             _ if batch.unmet_dependencies > 0 => Wait::Dependencies(batch.unmet_dependencies),
-            Some(most) if place_in_line > batch.offered.into() => Wait::Throttle(most),
+            Some(most) if ahead >= batch.offered => Wait::Throttle(most),
             _ => self.wait_for_room(job, batch.app, &self.shapes[batch.shape]),
         })
     }

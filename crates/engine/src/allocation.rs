@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::backlog::BatchId;
-use crate::cluster::{NodeId, Term};
+use crate::cluster::{NodeId, Occupant, Term};
 use crate::engine::{Effect, Engine};
 use crate::job::{JobId, JobRange};
 use crate::resources::{ResourceId, Resources};
@@ -100,7 +100,7 @@ const MOST_EVICTIONS: u32 = 8;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Allocations {
-    pub(crate) by_job: FxHashMap<JobId, Allocation>,
+    pub(crate) by_job: FxHashMap<JobId, Box<Allocation>>,
     /// The jobs that reclaim may take, by app and shape. Within a shape the youngest has least to
     /// lose at any time, so the order never needs repair.
     pub(crate) evictable: BTreeMap<(MemberId, ShapeId), BTreeSet<Youth>>,
@@ -164,11 +164,11 @@ impl Engine {
             in_room_of: None,
             loan_from: None,
         };
-        self.allocations.by_job.insert(job, allocation);
+        self.allocations.by_job.insert(job, Box::new(allocation));
         self.ageing.serve(self.tree.user_of(app), in_line, self.now);
         self.update_batch(batch_id, |batch| {
-            assert!(batch.waiting.remove(batch.offset(job)), "job {job} was not waiting");
-            batch.allocated.insert(batch.offset(job));
+            batch.waiting.remove(batch.offsets(job.into()));
+            batch.allocated.insert(batch.offsets(job.into()));
         });
         self.update_activity(app);
     }
@@ -232,7 +232,10 @@ impl Engine {
             self.cluster.update(part.node, |node| {
                 node.used += &part.amounts;
                 node.gpus_in_use.extend(&part.gpus);
-                node.occupants.insert((term, job), part.amounts.clone());
+                node.occupants.insert(
+                    (term, job),
+                    Occupant { app: allocation.app, amounts: part.amounts.clone() },
+                );
             });
         }
         if !allocation.protected && !spared {
@@ -329,7 +332,7 @@ impl Engine {
     }
 
     /// The reverse of [`Self::allocate`], for a job that is on no node.
-    pub(crate) fn deallocate(&mut self, job: JobId, requeue: bool) -> Allocation {
+    pub(crate) fn deallocate(&mut self, job: JobId, requeue: bool) -> Box<Allocation> {
         let allocation = self.allocations.by_job.remove(&job).expect("the job is allocated");
         let (app, total) = (allocation.app, &allocation.total);
         if !allocation.phase.is_leaving() {
@@ -351,9 +354,9 @@ impl Engine {
             }
         }
         self.update_batch(allocation.batch, |batch| {
-            batch.allocated.remove(batch.offset(job));
+            batch.allocated.remove(batch.offsets(job.into()));
             if requeue {
-                batch.waiting.insert(batch.offset(job));
+                batch.waiting.insert(batch.offsets(job.into()));
             }
         });
         self.update_activity(app);

@@ -2,16 +2,15 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::ops::{Index, RangeInclusive};
+use std::ops::{Index, Range};
 use std::time::Duration;
-
-use roaring::RoaringBitmap;
 
 use crate::engine::Engine;
 use crate::job::{JobId, JobRange};
 use crate::order::JobRank;
 use crate::shapes::ShapeId;
 use crate::table::{Id, Table, define_id};
+use crate::tasks::Tasks;
 use crate::time::Time;
 use crate::tree::MemberId;
 
@@ -29,10 +28,10 @@ pub(crate) struct Batch {
     /// When it last came on offer, so that time held, throttled or dependent is not time waited.
     pub(crate) ready: Time,
     pub(crate) unmet_dependencies: u32,
-    pub(crate) waiting: RoaringBitmap,
-    pub(crate) held: RoaringBitmap,
+    pub(crate) waiting: Tasks,
+    pub(crate) held: Tasks,
     /// Running, or with room pledged.
-    pub(crate) allocated: RoaringBitmap,
+    pub(crate) allocated: Tasks,
     /// How many of its jobs its group counts.
     pub(crate) offered: u32,
 }
@@ -46,27 +45,31 @@ impl Batch {
         JobId(self.jobs.first.0 + u64::from(offset))
     }
 
-    pub(crate) fn offset(&self, job: JobId) -> u32 {
-        (job.0 - self.jobs.first.0) as u32
+    pub(crate) fn offsets(&self, jobs: JobRange) -> Range<u32> {
+        let start = (jobs.first.0 - self.jobs.first.0) as u32;
+        start..start.saturating_add(jobs.count).min(self.jobs.count)
     }
 
-    pub(crate) fn offsets(&self, jobs: JobRange) -> RangeInclusive<u32> {
-        self.offset(jobs.first)..=self.offset(jobs.last().min(self.jobs.last()))
+    /// Those of `jobs` that are among `tasks`.
+    pub(crate) fn among(&self, tasks: &Tasks, jobs: JobRange) -> Vec<JobRange> {
+        let range =
+            |run: Range<u32>| JobRange { first: self.job(run.start), count: run.len() as u32 };
+        tasks.runs(self.offsets(jobs)).map(range).collect()
     }
 
     pub(crate) fn allocated_among(&self, jobs: JobRange) -> Vec<JobId> {
-        self.allocated.range(self.offsets(jobs)).map(|offset| self.job(offset)).collect()
+        self.allocated.runs(self.offsets(jobs)).flatten().map(|offset| self.job(offset)).collect()
     }
 
     pub(crate) fn next_job(&self) -> JobId {
-        self.job(self.waiting.min().expect("a batch on offer has a waiting job"))
+        self.job(self.waiting.first().expect("a batch on offer has a waiting job"))
     }
 
     /// How many of its jobs could start if there were room.
     pub(crate) fn startable(&self) -> u32 {
         let places =
-            self.throttle.map_or(u32::MAX, |most| most.saturating_sub(self.allocated.len() as u32));
-        if self.unmet_dependencies > 0 { 0 } else { places.min(self.waiting.len() as u32) }
+            self.throttle.map_or(u32::MAX, |most| most.saturating_sub(self.allocated.len()));
+        if self.unmet_dependencies > 0 { 0 } else { places.min(self.waiting.len()) }
     }
 
     pub(crate) fn has_ended(&self) -> bool {

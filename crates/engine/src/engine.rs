@@ -1,9 +1,7 @@
 //! The engine's state, and the events that a driver tells it of.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use roaring::RoaringBitmap;
 use smallvec::SmallVec;
 
 use crate::ageing::Ageing;
@@ -18,6 +16,7 @@ use crate::order::Order;
 use crate::policy::Policy;
 use crate::resources::TooManyResources;
 use crate::shapes::Shapes;
+use crate::tasks::Tasks;
 use crate::time::Time;
 use crate::tree::Tree;
 
@@ -175,14 +174,14 @@ impl Engine {
             notice: submission.notice,
             ready: self.now,
             unmet_dependencies: submission.after.len() as u32,
-            waiting: RoaringBitmap::new(),
-            held: RoaringBitmap::new(),
-            allocated: RoaringBitmap::new(),
+            waiting: Tasks::default(),
+            held: Tasks::default(),
+            allocated: Tasks::default(),
             offered: 0,
         });
         self.update_batch(batch, |batch| {
             batch.ready = submission.submitted;
-            batch.waiting.insert_range(0..submission.jobs.count);
+            batch.waiting.insert(0..submission.jobs.count);
         });
         Ok(())
     }
@@ -192,24 +191,28 @@ impl Engine {
         self.advance(now);
         let Some(id) = self.backlog.batch_of(jobs.first) else { return Vec::new() };
         self.abandon_claims_among(id, jobs);
-        let moved = self.select(id, jobs, |batch| &batch.waiting);
+        let moved = self.backlog[id].among(&self.backlog[id].waiting, jobs);
         self.update_batch(id, |batch| {
-            batch.waiting -= &moved;
-            batch.held |= &moved;
+            for &run in &moved {
+                batch.waiting.remove(batch.offsets(run));
+                batch.held.insert(batch.offsets(run));
+            }
         });
-        self.ranges(id, &moved)
+        moved
     }
 
     /// Lets those of `jobs` that are held wait again, and returns them.
     pub fn release(&mut self, now: Time, jobs: JobRange) -> Vec<JobRange> {
         self.advance(now);
         let Some(id) = self.backlog.batch_of(jobs.first) else { return Vec::new() };
-        let moved = self.select(id, jobs, |batch| &batch.held);
+        let moved = self.backlog[id].among(&self.backlog[id].held, jobs);
         self.update_batch(id, |batch| {
-            batch.held -= &moved;
-            batch.waiting |= &moved;
+            for &run in &moved {
+                batch.held.remove(batch.offsets(run));
+                batch.waiting.insert(batch.offsets(run));
+            }
         });
-        self.ranges(id, &moved)
+        moved
     }
 
     /// Cancels those of `jobs` that have not ended, and all that depend on them. Returns how many
@@ -227,7 +230,7 @@ impl Engine {
         let cause = Cancellation::Requested;
         self.effects.extend(withdrawn.iter().map(|&jobs| Effect::Cancelled { jobs, cause }));
         let waiting: u64 = withdrawn.iter().map(|jobs| u64::from(jobs.count)).sum();
-        self.conclude(id, withdrawn, false);
+        self.conclude(id, &withdrawn, false);
         waiting + running.len() as u64
     }
 
@@ -242,7 +245,7 @@ impl Engine {
             setbacks.requeued = self.now;
         } else {
             self.allocations.setbacks.remove(&job);
-            self.conclude(allocation.batch, vec![job.into()], outcome == Outcome::Succeeded);
+            self.conclude(allocation.batch, &[job.into()], outcome == Outcome::Succeeded);
         }
     }
 
@@ -287,12 +290,13 @@ impl Engine {
 
     /// Takes out for good those of `jobs` that are waiting or held, and returns them.
     fn withdraw(&mut self, id: BatchId, jobs: JobRange) -> Vec<JobRange> {
-        let gone = self.select(id, jobs, |it| &it.waiting) | self.select(id, jobs, |it| &it.held);
+        let batch = &self.backlog[id];
+        let (waiting, held) = (batch.among(&batch.waiting, jobs), batch.among(&batch.held, jobs));
         self.update_batch(id, |batch| {
-            batch.waiting -= &gone;
-            batch.held -= &gone;
+            waiting.iter().for_each(|&run| batch.waiting.remove(batch.offsets(run)));
+            held.iter().for_each(|&run| batch.held.remove(batch.offsets(run)));
         });
-        let gone = self.ranges(id, &gone);
+        let gone = [waiting, held].concat();
         for &jobs in &gone {
             self.forgive_loans(jobs);
             self.allocations.setbacks.extract_if(jobs.first..=jobs.last(), |_, _| true).count();
@@ -301,8 +305,8 @@ impl Engine {
     }
 
     /// Tells the dependants of jobs that have ended. A loop, since a chain can be very long.
-    fn conclude(&mut self, id: BatchId, ended: Vec<JobRange>, succeeded: bool) {
-        let mut dependants = self.take_dependants(id, &ended, succeeded);
+    fn conclude(&mut self, id: BatchId, ended: &[JobRange], succeeded: bool) {
+        let mut dependants = self.take_dependants(id, ended, succeeded);
         while let Some((dependant, awaited)) = dependants.pop() {
             let Some(id) = self.backlog.batch_of(dependant) else { continue };
             if succeeded {
@@ -341,25 +345,5 @@ impl Engine {
             self.shapes.release(batch.shape, &self.cluster.catalog);
             self.tree[batch.app].submissions -= 1;
         }
-    }
-
-    fn select(
-        &self,
-        id: BatchId,
-        jobs: JobRange,
-        from: impl Fn(&Batch) -> &RoaringBitmap,
-    ) -> RoaringBitmap {
-        let mut selected = RoaringBitmap::new();
-        selected.insert_range(self.backlog[id].offsets(jobs));
-        selected & from(&self.backlog[id])
-    }
-
-    fn ranges(&self, id: BatchId, offsets: &RoaringBitmap) -> Vec<JobRange> {
-        let mut offsets = offsets.iter();
-        let range = |run: RangeInclusive<u32>| JobRange {
-            first: self.backlog[id].job(*run.start()),
-            count: run.end() - run.start() + 1,
-        };
-        std::iter::from_fn(|| offsets.next_range()).map(range).collect()
     }
 }

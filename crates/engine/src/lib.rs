@@ -23,6 +23,7 @@ mod report;
 mod resources;
 mod shapes;
 mod table;
+mod tasks;
 mod time;
 mod tree;
 

@@ -1,7 +1,7 @@
 //! Resources: named at the engine's edge, dense vectors inside it.
 
 use std::collections::BTreeMap;
-use std::ops::{AddAssign, BitAnd, BitOr, Sub, SubAssign};
+use std::ops::{Add, AddAssign, BitAnd, BitOr, Sub, SubAssign};
 
 use smallvec::SmallVec;
 
@@ -108,10 +108,18 @@ impl Sub for ResourceSet {
     }
 }
 
+/// How many resources a vector holds in place: the built-in ones, and one more.
+const INLINE: usize = 4;
+
 /// An amount of each resource. Positions past the end are zero, so a new resource costs nothing
 /// to the vectors that do not use it.
-#[derive(Debug, Default)]
-pub struct Vector<T>(SmallVec<[T; 6]>);
+#[derive(Clone, Debug, Default)]
+pub struct Vector<T> {
+    head: [T; INLINE],
+    /// Boxed twice, so that the usual vector, which has none, stays small.
+    #[expect(clippy::box_collection)]
+    tail: Option<Box<Vec<T>>>,
+}
 
 /// Whole amounts: what nodes have and jobs hold.
 pub type Resources = Vector<u64>;
@@ -119,57 +127,84 @@ pub type Resources = Vector<u64>;
 /// Divisible amounts: dues, demand and decayed usage.
 pub(crate) type Fluid = Vector<f64>;
 
-impl<T: Copy> Clone for Vector<T> {
-    fn clone(&self) -> Self {
-        // The derived clone would copy element by element.
-        Self(SmallVec::from_slice(&self.0))
-    }
-}
-
 impl<T: Copy + Default + PartialOrd> Vector<T> {
     /// The amount of one resource.
+    #[inline]
     pub fn get(&self, resource: ResourceId) -> T {
-        self.0.get(resource.index()).copied().unwrap_or_default()
+        match self.head.get(resource.index()) {
+            Some(amount) => *amount,
+            None => self.tail().get(resource.index() - INLINE).copied().unwrap_or_default(),
+        }
     }
 
+    #[inline]
     pub(crate) fn set(&mut self, resource: ResourceId, amount: T) {
-        self.widen(resource.index() + 1);
-        self.0[resource.index()] = amount;
+        match resource.index().checked_sub(INLINE) {
+            None => self.head[resource.index()] = amount,
+            Some(_) if amount == self.get(resource) => {}
+            Some(index) => self.tail_of(index + 1)[index] = amount,
+        }
+    }
+
+    fn tail(&self) -> &[T] {
+        self.tail.as_deref().map_or(&[], Vec::as_slice)
+    }
+
+    #[cold]
+    fn tail_of(&mut self, least_length: usize) -> &mut [T] {
+        let tail = self.tail.get_or_insert_default();
+        tail.resize(least_length.max(tail.len()), T::default());
+        tail
     }
 
     /// The resources of which there is some.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (ResourceId, T)> {
-        let amounts = self.0.iter().enumerate().filter(|(_, amount)| **amount > T::default());
-        amounts.map(|(index, amount)| (ResourceId(index as u8), *amount))
+    #[inline]
+    pub(crate) fn kind(&self) -> ResourceSet {
+        let bits = |amounts: &[T]| {
+            amounts.iter().rfold(0, |bits, amount| bits << 1 | u64::from(*amount > T::default()))
+        };
+        ResourceSet(bits(&self.head) | bits(self.tail()) << INLINE)
     }
 
-    pub(crate) fn kind(&self) -> ResourceSet {
-        self.iter().map(|(resource, _)| resource).collect()
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ResourceId, T)> {
+        self.kind().iter().map(|resource| (resource, self.get(resource)))
     }
 
     pub(crate) fn is_zero(&self) -> bool {
-        self.iter().next().is_none()
+        self.kind().is_empty()
     }
 
+    #[inline]
     pub(crate) fn covers(&self, need: &Self) -> bool {
-        need.iter().all(|(resource, amount)| self.get(resource) >= amount)
+        self.head.iter().zip(&need.head).all(|(amount, need)| amount >= need)
+            && (need.tail.is_none() || need.iter().all(|(it, amount)| self.get(it) >= amount))
+    }
+
+    /// Changes each amount by the other vector's.
+    #[inline]
+    fn update(&mut self, other: &Self, combine: impl Fn(T, T) -> T) {
+        self.head = std::array::from_fn(|index| combine(self.head[index], other.head[index]));
+        if self.tail.is_some() || other.tail.is_some() {
+            let others = other.tail().iter().copied().chain(std::iter::repeat(T::default()));
+            for (amount, other) in self.tail_of(other.tail().len()).iter_mut().zip(others) {
+                *amount = combine(*amount, other);
+            }
+        }
     }
 
     /// Combines two vectors resource by resource.
+    #[inline]
     pub(crate) fn zip(&self, other: &Self, combine: impl Fn(T, T) -> T) -> Self {
         let mut result = self.clone();
-        result.widen(other.0.len());
-        let others = other.0.iter().copied().chain(std::iter::repeat(T::default()));
-        for (amount, other) in result.0.iter_mut().zip(others) {
-            *amount = combine(*amount, other);
-        }
+        result.update(other, combine);
         result
     }
 
-    fn widen(&mut self, length: usize) {
-        if self.0.len() < length {
-            self.0.resize(length, T::default());
-        }
+    #[inline]
+    fn map<U>(&self, convert: impl Fn(T) -> U) -> Vector<U> {
+        let tail =
+            self.tail.as_ref().map(|tail| Box::new(tail.iter().copied().map(&convert).collect()));
+        Vector { head: self.head.map(convert), tail }
     }
 }
 
@@ -183,51 +218,53 @@ impl<T: Copy + Default + PartialOrd> FromIterator<(ResourceId, T)> for Vector<T>
 
 impl<T: Copy + Default + PartialOrd> PartialEq for Vector<T> {
     fn eq(&self, other: &Self) -> bool {
-        self.iter().eq(other.iter())
+        self.covers(other) && other.covers(self)
     }
 }
 
-impl<T: Copy + Default + PartialOrd + AddAssign> AddAssign<&Self> for Vector<T> {
+impl<T: Copy + Default + PartialOrd + Add<Output = T>> AddAssign<&Self> for Vector<T> {
+    #[inline]
     fn add_assign(&mut self, other: &Self) {
-        self.widen(other.0.len());
-        self.0.iter_mut().zip(&other.0).for_each(|(amount, other)| *amount += *other);
+        self.update(other, T::add);
     }
 }
 
 impl SubAssign<&Self> for Resources {
+    #[inline]
     fn sub_assign(&mut self, other: &Self) {
-        self.widen(other.0.len());
-        for (amount, other) in self.0.iter_mut().zip(&other.0) {
-            *amount = amount.checked_sub(*other).expect("only what was booked is released");
-        }
+        assert!(self.covers(other), "only what was booked is released");
+        self.update(other, u64::wrapping_sub);
     }
 }
 
 impl Resources {
+    #[inline]
     pub(crate) fn plus(&self, other: &Self) -> Self {
         self.zip(other, u64::saturating_add)
     }
 
     /// What is left after taking `other`, and never less than nothing.
+    #[inline]
     pub(crate) fn minus(&self, other: &Self) -> Self {
         self.zip(other, u64::saturating_sub)
     }
 
     pub(crate) fn times(&self, factor: u64) -> Self {
-        Self(self.0.iter().map(|amount| amount.saturating_mul(factor)).collect())
+        self.map(|amount| amount.saturating_mul(factor))
     }
 
     pub(crate) fn fluid(&self) -> Fluid {
-        Vector(self.0.iter().map(|amount| *amount as f64).collect())
+        self.map(|amount| amount as f64)
     }
 }
 
 impl Fluid {
     pub(crate) fn scaled(&self, factor: f64) -> Self {
-        Self(self.0.iter().map(|amount| amount * factor).collect())
+        self.map(|amount| amount * factor)
     }
 
     /// The point `fraction` of the way from here to `end`.
+    #[inline]
     pub(crate) fn towards(&self, end: &Self, fraction: f64) -> Self {
         self.zip(end, |start, end| start + (end - start) * fraction)
     }

@@ -36,7 +36,8 @@ fn the_documented_example_starts_with_the_defaults() {
     let (defaults, _) = documented_example().split_once("[queue.physics]").unwrap();
     assert_eq!(read(defaults), Ok(Policy::default()));
     let limits = read(documented_example()).unwrap().limits(&cluster());
-    assert_eq!(limits.queues["physics"].guarantee, amounts([("cpu", 25_000), ("gpu", 8)]));
+    // Of ten GPUs its maximum is seven, and a guarantee is never more than the maximum.
+    assert_eq!(limits.queues["physics"].guarantee, amounts([("cpu", 25_000), ("gpu", 7)]));
     assert_eq!(
         limits.queues["physics"].max,
         amounts([("cpu", 70_000), ("memory", 700 * GIB), ("gpu", 7)])

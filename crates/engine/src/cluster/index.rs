@@ -1,6 +1,7 @@
 //! Nodes ordered by free room, so that the tightest fit is found without a scan.
 
-use std::collections::BTreeSet;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cluster::NodeId;
 use crate::resources::{ResourceId, Resources};
@@ -24,48 +25,50 @@ impl From<&Resources> for Size {
     }
 }
 
+/// By idle GPUs and free CPUs, of which there are few distinct values, and then by free memory.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct RoomIndex(BTreeSet<(Size, NodeId)>);
+pub(crate) struct RoomIndex(BTreeMap<(u64, u64), BTreeSet<(u64, NodeId)>>);
 
 impl RoomIndex {
     /// Moves a node from one place in the index to another. `None` is outside it.
     pub(crate) fn shift(&mut self, node: NodeId, from: Option<Size>, to: Option<Size>) {
-        if from != to {
-            if let Some(from) = from {
-                self.0.remove(&(from, node));
+        if from == to {
+            return;
+        }
+        if let Some(from) = from
+            && let Entry::Occupied(mut bucket) = self.0.entry((from.gpus, from.millicpus))
+        {
+            bucket.get_mut().remove(&(from.memory, node));
+            if bucket.get().is_empty() {
+                bucket.remove();
             }
-            self.0.extend(to.map(|to| (to, node)));
+        }
+        if let Some(to) = to {
+            self.0.entry((to.gpus, to.millicpus)).or_default().insert((to.memory, node));
         }
     }
 
     /// The nodes with at least `gpus` idle and the room that `least` gives for that many idle,
-    /// fullest first. A run of nodes that are short of CPU or memory is passed in one seek.
+    /// fullest first.
     pub(crate) fn tightest(
         &self,
         gpus: u64,
         least: impl Fn(u64) -> Size,
     ) -> impl Iterator<Item = NodeId> {
-        let seek = |size: Size| self.0.range((size, NodeId::from_index(0))..);
         let mut floor = Size { gpus, ..least(gpus) };
-        let mut entries = seek(floor);
-        std::iter::from_fn(move || {
-            loop {
-                let &(room, node) = entries.next()?;
-                if room.gpus != floor.gpus {
-                    floor = Size { gpus: room.gpus, ..least(room.gpus) };
+        let buckets = self.0.range((gpus, floor.millicpus)..).filter_map(
+            move |(&(gpus, millicpus), nodes)| {
+                if gpus != floor.gpus {
+                    floor = Size { gpus, ..least(gpus) };
                 }
-                if room.millicpus < floor.millicpus {
-                    entries = seek(floor);
-                } else if room.memory < floor.memory {
-                    entries = seek(Size { memory: floor.memory, ..room });
-                } else {
-                    return Some(node);
-                }
-            }
-        })
+                let has_room = millicpus >= floor.millicpus && nodes.last()?.0 >= floor.memory;
+                has_room.then(|| nodes.range((floor.memory, NodeId::from_index(0))..))
+            },
+        );
+        buckets.flatten().map(|&(_, node)| node)
     }
 
     pub(crate) fn emptiest(&self) -> impl Iterator<Item = NodeId> {
-        self.0.iter().rev().map(|&(_, node)| node)
+        self.0.values().flatten().rev().map(|&(_, node)| node)
     }
 }

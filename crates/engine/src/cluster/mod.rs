@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use self::class::ClassId;
 pub(crate) use self::class::{Ask, Class};
 pub(crate) use self::index::Size;
-pub(crate) use self::node::{Node, Term};
+pub(crate) use self::node::{Node, Occupant, Term};
 use crate::allocation::{Part, Parts};
 use crate::job::JobId;
 use crate::resources::{Amounts, Catalog, Ceiling, ResourceId, Resources, TooManyResources, names};

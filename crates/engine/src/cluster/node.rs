@@ -11,6 +11,7 @@ use crate::cluster::index::Size;
 use crate::job::JobId;
 use crate::resources::Resources;
 use crate::time::Time;
+use crate::tree::MemberId;
 
 /// A job with no time limit is planned to run this long, and as long again each time it does.
 const RENEWAL: Duration = Duration::from_secs(24 * 60 * 60);
@@ -45,6 +46,13 @@ impl Term {
     }
 }
 
+/// A running job's part on one node.
+#[derive(Clone, Debug)]
+pub(crate) struct Occupant {
+    pub(crate) app: MemberId,
+    pub(crate) amounts: Resources,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
     pub(crate) name: String,
@@ -65,7 +73,7 @@ pub(crate) struct Node {
     pub(crate) indexed: [Option<Size>; 2],
     /// Its part of the cluster's kept room.
     pub(crate) kept: Size,
-    pub(crate) occupants: BTreeMap<(Term, JobId), Resources>,
+    pub(crate) occupants: BTreeMap<(Term, JobId), Occupant>,
     /// Oldest claim first.
     pub(crate) claimants: Vec<(JobId, Resources)>,
     pub(crate) gpus_in_use: RoaringBitmap,
@@ -108,7 +116,7 @@ impl Node {
         let wrapped = self.occupants.range(first_renewed..present);
         limited
             .merge_by(renewed.chain(wrapped), move |a, b| a.0.0.end(now) <= b.0.0.end(now))
-            .map(move |(&(term, job), amounts)| (term.end(now), job, amounts))
+            .map(move |(&(term, job), occupant)| (term.end(now), job, &occupant.amounts))
     }
 
     /// The lowest device numbers that no job has.

@@ -18,7 +18,7 @@ use crate::tree::{MemberId, ROOT, Role};
 
 /// How many owners and jobs one pass may look at in vain. A search may use half of what is left,
 /// and always a little. This binds only where many thousands of jobs run.
-const PATIENCE: usize = 1 << 14;
+const PATIENCE: usize = 1 << 15;
 const LEAST_PATIENCE: usize = 32;
 
 impl Engine {
@@ -50,6 +50,8 @@ struct Donor {
 pub(super) struct Donors {
     members: FxHashMap<MemberId, Donor>,
     patience: Cell<usize>,
+    /// What the search under way has looked at.
+    spent: Cell<usize>,
 }
 
 /// Is shown a job, and breaks when it has seen enough.
@@ -57,7 +59,11 @@ pub(super) type Visit<'v, 'a> = &'v mut dyn FnMut(JobId, &mut Paper<'a>) -> Cont
 
 impl Donors {
     pub(super) fn new(engine: &Engine) -> Self {
-        let mut donors = Self { members: FxHashMap::default(), patience: Cell::new(PATIENCE) };
+        let mut donors = Self {
+            members: FxHashMap::default(),
+            patience: Cell::new(PATIENCE),
+            spent: Cell::new(0),
+        };
         donors.gather(engine, ROOT);
         donors
     }
@@ -73,6 +79,10 @@ impl Donors {
         }
         self.members.insert(id, Donor { excess, children });
         Some(excess)
+    }
+
+    pub(super) fn includes(&self, app: MemberId) -> bool {
+        self.members.get(&app).is_some_and(|donor| donor.excess > 0)
     }
 
     /// Follows a job that was taken on paper, or put back.
@@ -101,17 +111,21 @@ impl Donors {
         let scarce = claimant.kind - ResourceSet::COMMON;
         for holding in [None].into_iter().chain((!scarce.is_empty()).then_some(Some(scarce))) {
             let allowed = (self.patience.get() / 2).max(LEAST_PATIENCE);
-            let mut search =
-                Search { donors: self, claimant, holding, patience: allowed, paper, visit };
-            let satisfied = search.below(ROOT, Some(0)).is_break() && search.patience > 0;
-            let spent = allowed - search.patience;
-            if !satisfied || spent > LEAST_PATIENCE {
+            let mut search = Search { donors: self, claimant, holding, allowed, paper, visit };
+            let finished = search.below(ROOT, Some(0)).is_continue();
+            let spent = self.spent.take();
+            if finished || spent >= LEAST_PATIENCE {
                 self.patience.set(self.patience.get().saturating_sub(spent));
             }
-            if search.patience > 0 {
+            if spent < allowed {
                 break;
             }
         }
+    }
+
+    /// Counts jobs that a visitor has looked at for itself.
+    pub(super) fn spend(&self, jobs: usize) {
+        self.spent.set(self.spent.get() + jobs);
     }
 }
 
@@ -120,15 +134,19 @@ struct Search<'s, 'a> {
     claimant: &'s Claimant<'a>,
     /// Only jobs that hold one of these.
     holding: Option<ResourceSet>,
-    patience: usize,
+    allowed: usize,
     paper: &'s mut Paper<'a>,
     visit: Visit<'s, 'a>,
 }
 
 impl<'a> Search<'_, 'a> {
     fn spend(&mut self) -> ControlFlow<()> {
-        self.patience -= 1;
-        if self.patience == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        self.donors.spend(1);
+        if self.donors.spent.get() >= self.allowed {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
     }
 
     /// `depth` is that of the member's children, while it is one of the claimant's own owners.

@@ -17,7 +17,7 @@ use super::reservations::Booking;
 use super::{Decision, Means};
 use crate::allocation::{Part, Parts, Phase, total_of};
 use crate::backlog::BatchId;
-use crate::cluster::{Horizon, NodeId};
+use crate::cluster::{Horizon, Node, NodeId};
 use crate::engine::{Effect, Engine};
 use crate::job::JobId;
 use crate::order::{Need, Rank, Sieve, Stop};
@@ -303,9 +303,12 @@ impl<'a> Draft<'a> {
                 if !claimant.may_evict(job, lacking, paper) || !self.would_gain_from(job, node) {
                     continue;
                 }
-                match self.clear(node, job, paper) {
+                match self.clear(node, job, donors, paper) {
                     Some(victims) => options.push((node, victims)),
-                    None => drop(hopeless.insert(node)),
+                    None => {
+                        hopeless.insert(node);
+                        donors.spend(engine.cluster[node].occupants.len());
+                    }
                 }
                 if options.len() == NODES_COMPARED
                     || options.first().is_some_and(|it| it.1.len() == 1)
@@ -321,7 +324,13 @@ impl<'a> Draft<'a> {
     }
 
     /// The victims that make room on `node`, starting from `first`. Leaves the paper as it was.
-    fn clear(&self, node: NodeId, first: JobId, paper: &mut Paper<'a>) -> Option<Vec<JobId>> {
+    fn clear(
+        &self,
+        node: NodeId,
+        first: JobId,
+        donors: &Donors,
+        paper: &mut Paper<'a>,
+    ) -> Option<Vec<JobId>> {
         let engine = self.engine;
         let total = total_of(&self.parts).plus(&self.need(node).times(self.missing_nodes() as u64));
         let claimant = Claimant::new(engine, self.app, self.shape.kind, total)?;
@@ -340,22 +349,38 @@ impl<'a> Draft<'a> {
             if lacking.is_empty() {
                 return Some(paper.rewind(before));
             }
-            let occupants = occupants.get_or_insert_with(|| self.occupants_by_app(node));
+            if occupants.is_none() {
+                occupants = self.candidates_on(node, donors, paper);
+            }
+            let Some(occupants) = &mut occupants else { break };
             next = self.best_of(occupants, paper, |job| useful(job, paper, lacking));
         }
         paper.rewind(before);
         None
     }
 
-    /// Each app's jobs on a node, the least loss last.
-    fn occupants_by_app(&self, node: NodeId) -> BTreeMap<MemberId, Vec<Loss>> {
-        let mut by_app = BTreeMap::<_, Vec<_>>::new();
-        for &(_, job) in self.engine.cluster[node].occupants.keys() {
-            let app = self.engine.allocations.by_job[&job].app;
-            by_app.entry(app).or_default().push(self.engine.loss(job));
-        }
-        by_app.values_mut().for_each(|jobs| jobs.sort_unstable_by(|a, b| b.cmp(a)));
-        by_app
+    /// The jobs on a node of each app above its due, the least loss last. `None` if even all of
+    /// them would be too little.
+    fn candidates_on(
+        &self,
+        node: NodeId,
+        donors: &Donors,
+        paper: &Paper,
+    ) -> Option<BTreeMap<MemberId, Vec<Loss>>> {
+        let Node { occupants, room_soon, .. } = &self.engine.cluster[node];
+        let candidates = occupants.iter().filter(|&(&(_, job), it)| {
+            it.app != self.app && donors.includes(it.app) && !paper.has_taken(job)
+        });
+        let mut at_most = room_soon.plus(&paper.freed(node));
+        candidates.clone().for_each(|(_, occupant)| at_most += &occupant.amounts);
+        at_most.covers(&self.need(node)).then(|| {
+            let mut by_app = BTreeMap::<_, Vec<_>>::new();
+            for (&(_, job), occupant) in candidates {
+                by_app.entry(occupant.app).or_default().push(self.engine.loss(job));
+            }
+            by_app.values_mut().for_each(|jobs| jobs.sort_unstable_by(|a, b| b.cmp(a)));
+            by_app
+        })
     }
 
     /// The useful job whose owners are furthest above their dues. One that is of no use now never

@@ -249,7 +249,10 @@ impl Engine {
         };
         let mut used = node.used_soon();
         if loans.is_some() {
-            node.occupants.iter().filter(|(key, _)| lent(key.1)).for_each(|(_, part)| used -= part);
+            node.occupants
+                .iter()
+                .filter(|(key, _)| lent(key.1))
+                .for_each(|(_, it)| used -= &it.amounts);
         }
         let bookings = self.reservations.bookings.get(&id).into_iter().flatten();
         let bookings = bookings.map(|it| (it.end, &it.need)).sorted_by_key(|&(end, _)| end);
