@@ -138,7 +138,7 @@ impl Agent {
                     ToAgent::ReadLog { ticket, credentials, path, offset } => {
                         let answers = answers.clone();
                         std::thread::Builder::new().spawn(move || {
-                            let result = logs::read(&credentials, &path, offset).map(Into::into);
+                            let result = logs::read(&credentials, &path, offset);
                             let _ = answers.send(FromAgent::Log { ticket, result });
                         })?;
                     }

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use apportion_api::Credentials;
+use apportion_api::node::LogChunk;
 use nix::unistd::{setfsgid, setfsuid};
 use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags};
 use rustix::process::{Gid, geteuid};
@@ -14,7 +15,11 @@ use rustix::process::{Gid, geteuid};
 const CHUNK: u64 = 1 << 20;
 
 /// Changes the calling thread's identity for good, so it needs a thread of its own.
-pub(crate) fn read(credentials: &Credentials, path: &[u8], offset: u64) -> Result<Vec<u8>, String> {
+pub(crate) fn read(
+    credentials: &Credentials,
+    path: &[u8],
+    offset: u64,
+) -> Result<LogChunk, String> {
     let path = Path::new(OsStr::from_bytes(path));
     let chunk = become_for_files(credentials).and_then(|()| read_chunk(path, offset));
     chunk.map_err(|error| format!("cannot read {}: {error}", path.display()))
@@ -39,15 +44,17 @@ fn become_for_files(credentials: &Credentials) -> io::Result<()> {
     }
 }
 
-fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
+fn read_chunk(path: &Path, mut offset: u64) -> io::Result<LogChunk> {
     // The user may have swapped the log for a link, and /proc would show them the agent's own.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let opened = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS);
     let mut file = File::from(opened?);
     let mut bytes = Vec::new();
-    if file.metadata()?.is_file() && rustix::fs::fstatfs(&file)?.f_type != PROC_SUPER_MAGIC {
+    let metadata = file.metadata()?;
+    if metadata.is_file() && rustix::fs::fstatfs(&file)?.f_type != PROC_SUPER_MAGIC {
+        offset = if metadata.len() < offset { 0 } else { offset };
         file.seek(SeekFrom::Start(offset))?;
         file.take(CHUNK).read_to_end(&mut bytes)?;
     }
-    Ok(bytes)
+    Ok(LogChunk { next: offset + bytes.len() as u64, bytes: bytes.into() })
 }

@@ -87,8 +87,17 @@ pub enum FromAgent {
         /// As it was asked.
         ticket: u64,
         /// Some bytes, or what went wrong.
-        result: Result<ByteBuf, String>,
+        result: Result<LogChunk, String>,
     },
+}
+
+/// Part of a log.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LogChunk {
+    /// Empty at the end of what there is.
+    pub bytes: ByteBuf,
+    /// Where to read next. A log that its job has cut short is read again from the start.
+    pub next: u64,
 }
 
 /// What a keeper is told. Each is safe to repeat.

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
 use crate::job::NewJob;
-use crate::node::NodeInfo;
+use crate::node::{LogChunk, NodeInfo};
 use crate::view::{JobDetail, JobRow, Progress, ShareRow};
 
 /// The first message on a connection to the server.
@@ -114,8 +113,8 @@ pub enum Response {
     Progress(Progress),
     /// Part of a log.
     Log {
-        /// Empty at the end of what there is.
-        bytes: ByteBuf,
+        /// What was read.
+        chunk: LogChunk,
         /// The job had ended before this was read.
         ended: bool,
     },

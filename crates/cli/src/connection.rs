@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use apportion_api::node::LogChunk;
 use apportion_api::{
     Action, Client, JobDetail, JobFilter, JobRow, NewJob, Progress, Request, Response, ShareRow,
     folder,
@@ -43,7 +44,7 @@ impl Connection {
     pub(crate) fn jobs(
         &mut self,
         filter: &JobFilter,
-        mut visit: impl FnMut(Vec<JobRow>) -> Result<bool>,
+        mut visit: impl FnMut(&mut Self, Vec<JobRow>) -> Result<bool>,
     ) -> Result<()> {
         let mut next = Some(0);
         while let Some(from) = next {
@@ -51,7 +52,7 @@ impl Connection {
             let page: Result<_> =
                 expect!(self, request, Response::Jobs { rows, next } => (rows, next));
             let (rows, following) = page?;
-            next = if visit(rows)? { following } else { None };
+            next = if visit(self, rows)? { following } else { None };
         }
         Ok(())
     }
@@ -69,8 +70,8 @@ impl Connection {
     }
 
     /// Some bytes, and whether the job had ended before they were read.
-    pub(crate) fn log(&mut self, id: u64, offset: u64, follow: bool) -> Result<(Vec<u8>, bool)> {
-        expect!(self, Request::Log { id, offset, follow }, Response::Log { bytes, ended } => (bytes.into_vec(), ended))
+    pub(crate) fn log(&mut self, id: u64, offset: u64, follow: bool) -> Result<(LogChunk, bool)> {
+        expect!(self, Request::Log { id, offset, follow }, Response::Log { chunk, ended } => (chunk, ended))
     }
 
     pub(crate) fn shares(&mut self) -> Result<Vec<ShareRow>> {

@@ -3,6 +3,7 @@
 mod commands;
 mod connection;
 mod files;
+mod script;
 mod table;
 mod values;
 

@@ -61,8 +61,8 @@ pub enum Wait {
     Throttle(u32),
     /// It has its room, and starts when the jobs there have gone.
     Claim,
-    /// No node that could hold it is up, or too few.
-    NodesDown,
+    /// No node that has what it needs on each is up, or too few.
+    NodesDown(Amounts),
     /// It would take a queue past its maximum.
     Max {
         /// The queue.
@@ -176,7 +176,7 @@ impl Engine {
 
     fn wait_for_room(&self, job: JobId, app: MemberId, shape: &Shape) -> Wait {
         if shape.most == 0 {
-            return Wait::NodesDown;
+            return Wait::NodesDown(self.cluster.catalog.named(&shape.ask.amounts));
         }
         if let Some(wait) = self.max_in_the_way(app, &shape.least) {
             return wait;

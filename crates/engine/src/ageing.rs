@@ -1,26 +1,30 @@
 //! How long each user's oldest waiting job has gone unserved.
 //!
-//! A job's age counts from when it became its user's oldest. A long backlog that keeps moving
-//! therefore never ages; if it did, it would hold every reservation and undo fair order.
+//! A job's age counts from when it became its user's oldest, or one like it last ended. A long
+//! backlog that keeps moving therefore never ages; if it did, it would hold every reservation and
+//! undo fair order.
 
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
 use crate::job::JobId;
+use crate::shapes::ShapeId;
 use crate::time::Time;
 use crate::tree::MemberId;
 
+/// A submission with jobs on offer: since when, its first id, and its shape.
+type InLine = (Time, JobId, ShapeId);
+
 #[derive(Clone, Debug, Default)]
 struct Line {
-    /// Submissions with jobs to offer, by when they became ready and their first id.
-    submissions: BTreeSet<(Time, JobId)>,
+    submissions: BTreeSet<InLine>,
     last_moved: Time,
 }
 
 impl Line {
     fn oldest(&self) -> Option<(Time, JobId)> {
-        self.submissions.first().map(|&(ready, first)| (ready.max(self.last_moved), first))
+        self.submissions.first().map(|&(ready, first, _)| (ready.max(self.last_moved), first))
     }
 }
 
@@ -31,25 +35,25 @@ pub(crate) struct Ageing {
 }
 
 impl Ageing {
-    pub(crate) fn join(&mut self, user: MemberId, submission: (Time, JobId)) {
+    pub(crate) fn join(&mut self, user: MemberId, submission: InLine) {
         self.update(user, |line| {
             line.submissions.insert(submission);
         });
     }
 
-    pub(crate) fn leave(&mut self, user: MemberId, submission: (Time, JobId)) {
+    pub(crate) fn leave(&mut self, user: MemberId, submission: InLine) {
         self.update(user, |line| {
             line.submissions.remove(&submission);
         });
     }
 
-    /// One of this submission's jobs has been given room.
-    pub(crate) fn serve(&mut self, user: MemberId, submission: (Time, JobId), now: Time) {
-        self.update(user, |line| {
-            if line.submissions.first() == Some(&submission) {
-                line.last_moved = now;
-            }
-        });
+    /// One of a user's jobs has been given room, or has ended. If the oldest is like it, that one
+    /// is not being passed over for its size.
+    pub(crate) fn note_progress(&mut self, user: MemberId, shape: ShapeId, now: Time) {
+        let first = self.lines.get(&user).and_then(|line| line.submissions.first());
+        if first.is_some_and(|first| first.2 == shape) {
+            self.update(user, |line| line.last_moved = now);
+        }
     }
 
     /// Each user's oldest submission and since when, oldest first, from just after `passed`.

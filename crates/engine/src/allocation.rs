@@ -79,12 +79,13 @@ pub(crate) struct Allocation {
     pub(crate) loan_from: Option<JobId>,
 }
 
-/// The least is the youngest; then the one that its owner cares least about; then the latest.
-pub(crate) type Youth = (Reverse<Time>, i32, Reverse<JobId>);
+/// The least is the youngest; then the one that its owner cares least about; then the latest. Its
+/// first node comes along, so that a search can pass over it without looking it up.
+pub(crate) type Youth = (Reverse<Time>, i32, Reverse<JobId>, NodeId);
 
 impl Allocation {
     pub(crate) fn youth(&self, job: JobId) -> Youth {
-        (Reverse(self.started), self.priority, Reverse(job))
+        (Reverse(self.started), self.priority, Reverse(job), self.parts[0].node)
     }
 }
 
@@ -134,7 +135,7 @@ impl Engine {
     /// Takes a job from those that wait and pledges it room.
     pub(crate) fn allocate(&mut self, batch_id: BatchId, job: JobId, parts: Parts) {
         let batch = &self.backlog[batch_id];
-        let (app, shape, in_line) = (batch.app, batch.shape, (batch.ready, batch.jobs.first));
+        let (app, shape) = (batch.app, batch.shape);
         let total = total_of(&parts);
         let protected = self.shapes[shape].request.protected;
 
@@ -165,7 +166,7 @@ impl Engine {
             loan_from: None,
         };
         self.allocations.by_job.insert(job, Box::new(allocation));
-        self.ageing.serve(self.tree.user_of(app), in_line, self.now);
+        self.ageing.note_progress(self.tree.user_of(app), shape, self.now);
         self.update_batch(batch_id, |batch| {
             batch.waiting.remove(batch.offsets(job.into()));
             batch.allocated.insert(batch.offsets(job.into()));

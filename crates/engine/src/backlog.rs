@@ -144,7 +144,7 @@ impl Engine {
         }
         batch.offered = after;
         let (app, shape, rank) = (batch.app, batch.shape, batch.rank());
-        let in_line = (batch.ready, batch.jobs.first);
+        let in_line = (batch.ready, batch.jobs.first, shape);
 
         let new_group = || Group { shape, batches: BTreeMap::new(), offered: 0 };
         let group = self.backlog.groups.entry((app, shape)).or_insert_with(new_group);

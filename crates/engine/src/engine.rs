@@ -245,6 +245,11 @@ impl Engine {
             setbacks.requeued = self.now;
         } else {
             self.allocations.setbacks.remove(&job);
+            self.ageing.note_progress(
+                self.tree.user_of(allocation.app),
+                allocation.shape,
+                self.now,
+            );
             self.conclude(allocation.batch, &[job.into()], outcome == Outcome::Succeeded);
         }
     }

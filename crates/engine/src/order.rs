@@ -13,8 +13,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 use smallvec::SmallVec;
 
 use crate::job::JobId;
-use crate::resources::ResourceSet;
-use crate::shapes::ShapeId;
+use crate::resources::{ResourceSet, Resources};
+use crate::shapes::{ShapeId, Shapes};
 use crate::table::{Id, Table, define_id};
 use crate::tree::{MemberId, ROOT, Tree, Turn};
 
@@ -42,12 +42,12 @@ impl Rank {
         let member = &tree[id];
         let need = if member.is_under_guarantee(kind, &member.standing) {
             Need::UnderGuarantee
-        } else if member.due_with_history.has_room(&member.standing, kind, &tree.scale) {
+        } else if member.has_work_under_due(kind, &tree.scale) {
             Need::UnderDue
         } else {
             Need::Served
         };
-        let share = tree.scale.share_of(&member.standing);
+        let share = tree.scale.size(kind, |it| member.standing.get(it) as f64);
         Self {
             need,
             weighted_share: sortable(share / member.weight_with_history),
@@ -182,6 +182,24 @@ impl Order {
                 self.lanes[parent].children.insert((rank, id));
             }
         }
+    }
+
+    /// For each kind that a member waits for, the least that the next job of any of its apps needs.
+    pub(crate) fn next_jobs(
+        &self,
+        member: MemberId,
+        shapes: &Shapes,
+    ) -> impl Iterator<Item = (ResourceSet, Resources)> {
+        self.lanes_of(member)
+            .iter()
+            .filter_map(|&(kind, lane)| Some((kind, self.least_next(lane, shapes)?)))
+    }
+
+    fn least_next(&self, lane: LaneId, shapes: &Shapes) -> Option<Resources> {
+        let own = self.lanes[lane].shapes.values().next().map(|&shape| shapes[shape].least.clone());
+        let below =
+            self.lanes[lane].children.iter().filter_map(|&(_, it)| self.least_next(it, shapes));
+        own.into_iter().chain(below).reduce(|a, b| a.zip(&b, u64::min))
     }
 
     /// Starts again from the front.

@@ -22,6 +22,9 @@ pub(crate) const ROOT: MemberId = MemberId(0);
 /// Stands in for a weight of zero, which is served only when nobody else wants the room.
 const LEAST_WEIGHT: f64 = 1e-15;
 
+/// Short of this multiple of a due, an overshoot is only the rounding of whole jobs.
+const WELL_PAST: f64 = 1.25;
+
 /// What a member of the share tree is. A user and a queue of one name are different members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -79,6 +82,8 @@ pub(crate) struct Member {
     pub(crate) usage: f64,
     /// Its weight, scaled down for overuse.
     pub(crate) weight_with_history: f64,
+    /// While it is repaying overuse: the size of its next job of each kind.
+    pub(crate) next_jobs: Vec<(ResourceSet, Resources)>,
     pub(crate) due: Due,
     pub(crate) due_with_history: Due,
     pub(crate) turn: Turn,
@@ -108,6 +113,7 @@ impl Member {
             meter: Meter::default(),
             usage: 0.0,
             weight_with_history: weight,
+            next_jobs: Vec::new(),
             due: Due::default(),
             due_with_history: Due::default(),
             turn: Turn::default(),
@@ -137,6 +143,24 @@ impl Member {
         !resources.is_empty() && resources.iter().all(under)
     }
 
+    /// A member with overuse to repay is not under its due if its next job would go well past it.
+    /// Otherwise whoever runs one job at a time, however large, would hold nothing between two, and
+    /// always go first.
+    pub(crate) fn has_work_under_due(&self, kind: ResourceSet, scale: &Scale) -> bool {
+        let due = &self.due_with_history;
+        let next = self
+            .next_jobs
+            .iter()
+            .find(|next| next.0 == kind)
+            .map(|next| self.standing.plus(&next.1));
+        let exceeds = |after: Resources| {
+            (kind & due.contended)
+                .iter()
+                .any(|it| after.get(it) as f64 > due.amounts.get(it) * WELL_PAST)
+        };
+        due.has_room(&self.standing, kind, scale) && !(due.rationed && next.is_some_and(exceeds))
+    }
+
     /// What counts against its maximum: leavers until they have gone, claimants already.
     pub(crate) fn committed(&self, resource: ResourceId) -> u64 {
         self.held.get(resource).max(self.standing.get(resource))
@@ -148,6 +172,8 @@ impl Member {
 pub(crate) struct Scale {
     pub(crate) capacity: Fluid,
     pub(crate) measured: ResourceSet,
+    /// What would be measured under the dominant measure.
+    pub(crate) measurable: ResourceSet,
 }
 
 impl Scale {
@@ -158,8 +184,15 @@ impl Scale {
 
     /// The largest fraction of any measured resource.
     pub(crate) fn share(&self, amount: impl Fn(ResourceId) -> f64) -> f64 {
-        let fractions = self.measured.iter().map(|it| self.fraction(it, amount(it)));
-        fractions.fold(0.0, f64::max)
+        self.size(self.measured, amount)
+    }
+
+    /// The share by which jobs of this kind are compared. To those that use none of the measured
+    /// resource all shares would be alike, so for them it is the dominant one.
+    pub(crate) fn size(&self, kind: ResourceSet, amount: impl Fn(ResourceId) -> f64) -> f64 {
+        let resources =
+            if (kind & self.measured).is_empty() { self.measurable } else { self.measured };
+        resources.iter().map(|it| self.fraction(it, amount(it))).fold(0.0, f64::max)
     }
 
     pub(crate) fn share_of(&self, amounts: &Resources) -> f64 {

@@ -47,7 +47,7 @@ pub fn wait(wait: &Wait) -> String {
         Wait::Dependencies(count) => format!("waiting for {count} jobs that it depends on"),
         Wait::Throttle(most) => format!("its array runs at most {most} at a time"),
         Wait::Claim => "room is being freed for it".to_owned(),
-        Wait::NodesDown => "too few nodes that could hold it are up".to_owned(),
+        Wait::NodesDown(needed) => format!("too few nodes with {} are up", show_amounts(needed)),
         Wait::Max { queue, resource, held, max } => format!(
             "queue {queue} holds {}, and its maximum is {}",
             show_amount(resource, *held as f64),

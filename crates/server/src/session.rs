@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use apportion_api::frame::Link;
-use apportion_api::node::{FromAgent, NodeInfo, Notice, ToAgent};
+use apportion_api::node::{FromAgent, LogChunk, NodeInfo, Notice, ToAgent};
 use apportion_api::{
     Action, Credentials, Failure, Hello, JobRow, Request, Response, Role, State, VERSION,
 };
@@ -14,7 +14,6 @@ use apportion_engine::JobId;
 use apportion_notation::document::Document;
 use apportion_notation::explain;
 use apportion_store::Reader;
-use serde_bytes::ByteBuf;
 use tokio::sync::{mpsc, watch};
 
 use crate::caller::{self, Caller};
@@ -226,8 +225,8 @@ impl Session {
                     source.node,
                 ))
             });
-            let bytes = match ask.await? {
-                None => Some(ByteBuf::new()),
+            let chunk = match ask.await? {
+                None => Some(LogChunk { next: offset, ..LogChunk::default() }),
                 Some((answer, node)) => match answer.await {
                     Ok(result) => Some(result.map_err(Failure::Invalid)?),
                     Err(_) if follow => None,
@@ -238,10 +237,11 @@ impl Session {
                     }
                 },
             };
-            if let Some(bytes) =
-                bytes.filter(|bytes| !follow || state.has_ended() || !bytes.is_empty())
-            {
-                return Ok(Response::Log { bytes, ended: state.has_ended() });
+            let is_news = |chunk: &LogChunk| {
+                state.has_ended() || chunk.next != offset || !chunk.bytes.is_empty()
+            };
+            if let Some(chunk) = chunk.filter(|chunk| !follow || is_news(chunk)) {
+                return Ok(Response::Log { chunk, ended: state.has_ended() });
             }
             let growing = (state != State::Pending).then(|| {
                 (self.opened.elapsed() / 10).clamp(Duration::from_millis(10), SLOWEST_LOG_LOOK)
@@ -273,13 +273,17 @@ impl Session {
         let is_pending = |row: &JobRow| row.state == State::Pending;
         let ids: Vec<_> =
             rows.iter().filter(|row| is_pending(row)).map(|row| JobId(row.id)).collect();
-        let waits = self
-            .shared
-            .scheduler
-            .read(|it| ids.into_iter().map(|id| it.engine.wait(id)).collect::<Vec<_>>());
-        for (row, wait) in rows.iter_mut().filter(|row| is_pending(row)).zip(waits.await?) {
-            // With no answer, it has moved on since the store was read.
-            row.reason = Some(explain::wait(&wait.unwrap_or(apportion_engine::Wait::Turn)));
+        let ask = self.shared.scheduler.read(|it| {
+            (it.check_writable(), ids.into_iter().map(|id| it.engine.wait(id)).collect::<Vec<_>>())
+        });
+        let (writable, waits) = ask.await?;
+        for (row, wait) in rows.iter_mut().filter(|row| is_pending(row)).zip(waits) {
+            row.reason = Some(match writable {
+                Err(_) => "nothing starts until the server can write its state; is its disk full?"
+                    .to_owned(),
+                // With no answer, it has moved on since the store was read.
+                Ok(()) => explain::wait(&wait.unwrap_or(apportion_engine::Wait::Turn)),
+            });
         }
         Ok(rows)
     }

@@ -154,6 +154,40 @@ fn what_cannot_be_split_is_taken_in_turns() {
     }
 }
 
+fn usages(text: &str) -> Vec<f64> {
+    let scenario = scenario(text).unwrap();
+    let shares = run(&scenario, |_| {}).unwrap().shares;
+    shares.iter().filter(|share| !share.path.contains('/')).map(|share| share.usage).collect()
+}
+
+#[test]
+fn one_large_job_at_a_time_gets_no_more_than_its_share() {
+    let usages = usages(
+        "until = '300h'
+        nodes = [{ cpu = 64 }]
+        jobs = [
+            { user = 'bob', count = 900, cpu = 60, runtime = '2h', at = '10m' },
+            { user = 'jane', count = 40000, cpu = 1, runtime = '50m' },
+        ]",
+    );
+    assert!(usages.iter().all(|usage| (0.42..0.58).contains(usage)), "{usages:?}");
+}
+
+#[test]
+fn weights_count_even_with_as_many_users_as_gpus() {
+    let others = ["b", "c", "d"]
+        .map(|it| format!("{{ user = '{it}', count = 999, gpu = 1, runtime = '67m' }},"));
+    let usages = usages(&format!(
+        "until = '300h'
+        policy.user.a.weight = 9
+        nodes = [{{ gpu = 4 }}]
+        jobs = [{} {{ user = 'a', count = 9999, gpu = 1, runtime = '1h' }}]",
+        others.concat()
+    ));
+    let expected = [0.75, 1.0 / 12.0, 1.0 / 12.0, 1.0 / 12.0];
+    assert!(usages.iter().zip(expected).all(|(usage, it)| (usage - it).abs() < 0.02), "{usages:?}");
+}
+
 #[test]
 fn a_bad_scenario_is_refused_at_its_place() {
     let nodes = "nodes = [{ cpu = 4 }]\n";

@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 use apportion_api::Credentials;
 use apportion_api::node::Launch;
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::unistd::{ForkResult, Gid, fork, setgid, setgroups, setuid};
 use rustix::fs::{MemfdFlags, Mode};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -26,9 +27,8 @@ use crate::cgroup::{self, Hierarchy};
 
 /// Keeps a failure within one atomic write to a pipe, and within a slot of the journal.
 const LONGEST_MESSAGE: usize = 1500;
-/// Out of the way of those that scripts choose for themselves, and of the pipe for failures.
-const SCRIPT_DESCRIPTOR: i32 = 251;
-const SCRIPT_PATH: &[u8] = b"/proc/self/fd/251";
+/// Out of the way of the descriptors that scripts choose for themselves.
+const LEAST_SCRIPT_DESCRIPTOR: i32 = 100;
 
 /// Why a job could not be started.
 #[derive(Debug, Serialize, Deserialize)]
@@ -90,8 +90,6 @@ pub(super) fn spawn(launch: &Launch, cgroup: Option<&Hierarchy>) -> io::Result<(
         }
         ForkResult::Child => {
             close_descriptors(Some(writer.as_raw_fd() as u32));
-            let lowest = (writer.as_raw_fd() == SCRIPT_DESCRIPTOR).then(|| writer.try_clone());
-            let writer = lowest.and_then(Result::ok).unwrap_or(writer);
             let Err(failure) = prepared.become_job();
             let _ = rustix::io::write(&writer, &rmp_serde::to_vec(&failure).unwrap_or_default());
             // SAFETY: leaves without running the keeper's destructors.
@@ -111,6 +109,10 @@ struct StringList {
 }
 
 impl StringList {
+    fn of<'a>(strings: impl Iterator<Item = &'a [u8]>) -> Self {
+        Self::new(strings.flat_map(|string| [string, b"\0"]).collect::<Vec<_>>().concat())
+    }
+
     /// Each string in `bytes` ends in a zero.
     fn new(bytes: Vec<u8>) -> Self {
         let strings = bytes.split_inclusive(|&byte| byte == 0).filter(|it| it.ends_with(&[0]));
@@ -132,13 +134,6 @@ struct Prepared<'a> {
 impl<'a> Prepared<'a> {
     fn new(launch: &'a Launch, cgroup: Option<&Hierarchy>) -> Self {
         let job = &launch.command;
-        let mut arguments: Vec<&[u8]> = job.arguments.iter().map(|it| &it[..]).collect();
-        if let Some(script) = &job.script {
-            let shell = (!script.starts_with(b"#!")).then_some(&b"/bin/sh"[..]);
-            arguments.splice(..1, shell.into_iter().chain([SCRIPT_PATH]));
-        }
-        arguments.push(b"");
-
         let is_replaced = |entry: &[u8]| {
             let mut values =
                 launch.variables.iter().filter_map(|it| entry.strip_prefix(it.0.as_bytes()));
@@ -151,7 +146,7 @@ impl<'a> Prepared<'a> {
             launch,
             entrances: cgroup.map(Hierarchy::entrances),
             groups: launch.credentials.groups.iter().map(|&gid| Gid::from_raw(gid)).collect(),
-            arguments: StringList::new(arguments.join(&0)),
+            arguments: StringList::of(job.arguments.iter().map(|it| &it[..])),
             environment: StringList::new(
                 ours.map(str::as_bytes).chain(theirs).collect::<Vec<_>>().concat(),
             ),
@@ -203,11 +198,17 @@ impl<'a> Prepared<'a> {
 
     fn execute(&self) -> io::Result<Infallible> {
         let job = &self.launch.command;
-        job.script.iter().try_for_each(|script| keep_in_memory(script))?;
+        let for_script = job.script.as_ref().map(|script| {
+            let (path, shell) =
+                (keep_in_memory(script)?, (!script.starts_with(b"#!")).then_some("/bin/sh"));
+            let start = shell.into_iter().chain([path.as_str()]).map(str::as_bytes);
+            io::Result::Ok(StringList::of(start.chain(job.arguments[1..].iter().map(|it| &it[..]))))
+        });
+        let for_script = for_script.transpose()?;
         let maximum = getrlimit(Resource::Nofile).maximum;
         let current = job.open_files.into_iter().chain(maximum).min();
         let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
-        let arguments = &self.arguments.pointers;
+        let arguments = &for_script.as_ref().unwrap_or(&self.arguments).pointers;
         // SAFETY: both lists end in a null and outlive the call, which takes `PATH` from `environ`.
         unsafe {
             libc::environ = self.environment.pointers.as_ptr() as _;
@@ -230,12 +231,13 @@ fn redirect_output(launch: &Launch) -> io::Result<()> {
     Ok(rustix::stdio::dup2_stderr(&log)?)
 }
 
-/// Puts a script at [`SCRIPT_PATH`], which needs no folder that the user can reach, and no cleaning.
-fn keep_in_memory(script: &[u8]) -> io::Result<()> {
+/// A path for a script that needs no folder which the user can reach, and no cleaning up. It has
+/// our pid in it, so that it means the same to the script's children.
+fn keep_in_memory(script: &[u8]) -> io::Result<String> {
     let mut file = File::from(rustix::fs::memfd_create("script", MemfdFlags::CLOEXEC)?);
     file.write_all(script)?;
     // A file that is open for writing cannot be run, and the interpreter must inherit this one.
     let readable = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-    nix::fcntl::fcntl(&readable, nix::fcntl::FcntlArg::F_DUPFD(SCRIPT_DESCRIPTOR))?;
-    Ok(())
+    let descriptor = fcntl(&readable, FcntlArg::F_DUPFD(LEAST_SCRIPT_DESCRIPTOR))?;
+    Ok(format!("/proc/{}/fd/{descriptor}", getpid().as_raw_pid()))
 }

@@ -34,7 +34,7 @@ pub(crate) fn jobs(mut connection: Connection, Jobs { id, all, user, format }: J
     let headings =
         [">ID", "NAME", "USER", "QUEUE", "APP", "STATE", ">CPUS", ">GPUS", ">TIME", "REASON"];
     let mut table = Table::new(headings);
-    connection.jobs(&filter, |rows| {
+    connection.jobs(&filter, |_, rows| {
         if !rows.is_empty() {
             rows.into_iter().for_each(|row| table.push(cells(row)));
             table.print()?;
@@ -48,7 +48,7 @@ pub(crate) fn jobs(mut connection: Connection, Jobs { id, all, user, format }: J
 fn print_json(connection: &mut Connection, filter: &JobFilter) -> Result<()> {
     let mut out = table::stdout();
     let mut empty = true;
-    connection.jobs(filter, |rows| {
+    connection.jobs(filter, |_, rows| {
         for row in rows {
             out.write_all(if std::mem::take(&mut empty) { b"[\n" } else { b",\n" })?;
             serde_json::to_writer(&mut out, &row).map_err(std::io::Error::from)?;

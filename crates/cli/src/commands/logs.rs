@@ -1,10 +1,10 @@
 //! `logs`.
 
 use std::io::{self, IsTerminal, Write};
-use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use apportion_api::JobDetail;
+use apportion_api::node::LogChunk;
+use apportion_api::{JobDetail, JobFilter, JobRow};
 use apportion_notation::name::is_printable;
 use clap::Args;
 use nix::unistd::{User, geteuid};
@@ -20,14 +20,13 @@ pub(crate) struct Logs {
     follow: bool,
 }
 
-/// The job itself, or an array's tasks.
-pub(crate) fn tasks(detail: &JobDetail) -> RangeInclusive<u64> {
-    let id = detail.row.id;
-    detail.tasks.map_or(id..=id, |tasks| id + 1..=id + tasks.total())
-}
-
 pub(crate) fn logs(mut connection: Connection, &Logs { id, follow }: &Logs) -> Result<()> {
     let detail = connection.job(id)?;
+    anyhow::ensure!(
+        detail.private.is_some(),
+        "only {}, who submitted job {id}, or an administrator may read its log",
+        detail.submitter
+    );
     if follow {
         connection.outlast_restarts();
     }
@@ -35,31 +34,47 @@ pub(crate) fn logs(mut connection: Connection, &Logs { id, follow }: &Logs) -> R
     let own =
         || User::from_uid(geteuid()).ok().flatten().is_some_and(|it| it.name == detail.submitter);
     let escape = io::stdout().is_terminal() && !own();
-    tasks(&detail).try_for_each(|task| stream(&mut connection, task, follow, escape))
+    let mut printer = Printer::new(&detail, follow, escape);
+    connection.jobs(&JobFilter { ended: true, id: Some(id), user: None }, |connection, rows| {
+        let may_have_log = |row: &&JobRow| row.attempts > 0 || (follow && !row.state.has_ended());
+        rows.iter().filter(may_have_log).try_for_each(|row| printer.print(connection, row.id))?;
+        Ok(true)
+    })
 }
 
-pub(crate) fn stream(
-    connection: &mut Connection,
-    id: u64,
+/// Prints the logs of a job, or of an array's tasks in turn.
+pub(crate) struct Printer {
     follow: bool,
     escape: bool,
-) -> Result<()> {
-    let mut out = io::stdout();
-    let mut offset = 0;
-    loop {
-        let (bytes, ended) = connection.log(id, offset, follow)?;
-        if bytes.is_empty() && (ended || !follow) {
-            return Ok(());
+    /// The tasks all write to one file, so each is read from where the last left off.
+    shared: bool,
+    offset: u64,
+}
+
+impl Printer {
+    pub(crate) fn new(detail: &JobDetail, follow: bool, escape: bool) -> Self {
+        let output = detail.private.as_ref().map_or("", |private| &private.output);
+        Self { follow, escape, shared: !output.contains("%j") && !output.contains("%a"), offset: 0 }
+    }
+
+    pub(crate) fn print(&mut self, connection: &mut Connection, id: u64) -> Result<()> {
+        let mut out = io::stdout();
+        self.offset = if self.shared { self.offset } else { 0 };
+        loop {
+            let (LogChunk { bytes, next }, ended) = connection.log(id, self.offset, self.follow)?;
+            self.offset = next;
+            if bytes.is_empty() && (ended || !self.follow) {
+                return Ok(());
+            }
+            if self.escape {
+                let unsafe_to_print = |it: char| !is_printable(it) && !it.is_ascii_whitespace();
+                out.write_all(
+                    String::from_utf8_lossy(&bytes).replace(unsafe_to_print, "\u{fffd}").as_bytes(),
+                )?;
+            } else {
+                out.write_all(&bytes)?;
+            }
+            out.flush()?;
         }
-        offset += bytes.len() as u64;
-        if escape {
-            let unsafe_to_print = |it: char| !is_printable(it) && !it.is_ascii_whitespace();
-            out.write_all(
-                String::from_utf8_lossy(&bytes).replace(unsafe_to_print, "\u{fffd}").as_bytes(),
-            )?;
-        } else {
-            out.write_all(&bytes)?;
-        }
-        out.flush()?;
     }
 }

@@ -12,6 +12,7 @@ use apportion_notation::quantity::{show_amount, show_amounts, show_number};
 use apportion_notation::{explain, policy};
 use clap::Subcommand;
 use itertools::Itertools;
+use nix::unistd::Group;
 use serde_json::json;
 
 use super::daemon::Offer;
@@ -52,8 +53,9 @@ pub(crate) fn policy(connect: impl Fn() -> Result<Connection>, command: Policy) 
             if format.json { Ok(print_json(&resolved.json())?) } else { resolved.print(whose) }
         }
         Policy::Apply { file } => {
-            let Document { name, text } = files::document(&file)?;
-            warn(&connect()?.apply_policy(name, text)?);
+            let document = files::document(&file)?;
+            warn(&connect()?.apply_policy(document.name.clone(), document.text.clone())?);
+            warn(&unknown_groups(&policy::read(&document, &Amounts::new())?));
             say("the policy is in force");
             Ok(())
         }
@@ -67,6 +69,17 @@ pub(crate) fn policy(connect: impl Fn() -> Result<Connection>, command: Policy) 
             Ok(std::io::stdout().write_all(text.as_bytes())?)
         }
     }
+}
+
+/// A misspelt group would let nobody in, without a word.
+fn unknown_groups(policy: &apportion_engine::Policy) -> Vec<String> {
+    let members = policy.queues.iter().flat_map(|queue| queue.members.iter().flatten());
+    let groups = members.chain(&policy.admins).filter_map(|principal| match principal {
+        Principal::Group(name) => Some(name),
+        _ => None,
+    });
+    let unknown = groups.unique().filter(|name| matches!(Group::from_name(name), Ok(None)));
+    unknown.map(|name| format!("this machine has no group named `{name}`")).collect()
 }
 
 /// A policy on a cluster of some size.
@@ -97,7 +110,11 @@ impl Resolved {
     }
 
     fn warnings(&self) -> Vec<String> {
-        explain::warnings(&self.policy, &self.limits, &self.capacity)
+        [
+            explain::warnings(&self.policy, &self.limits, &self.capacity),
+            unknown_groups(&self.policy),
+        ]
+        .concat()
     }
 
     fn print(&self, whose: &str) -> Result<()> {

@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use apportion_api::{Action, Array, Command, NewJob, State, Warning};
 use apportion_notation::quantity;
 use clap::Args;
@@ -20,7 +20,7 @@ use signal_hook::iterator::Signals;
 use super::logs;
 use crate::connection::Connection;
 use crate::table::say;
-use crate::{files, values};
+use crate::{script, values};
 
 #[derive(Debug, Args)]
 pub(crate) struct Job {
@@ -42,7 +42,7 @@ pub(crate) struct Job {
     /// Nodes, all at once or none; the command runs on the first
     #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
     nodes: u32,
-    /// A time limit, such as 90m or 2d; with one, a job can start sooner [default: none]
+    /// A time limit, such as 90m or 2d; with one, a job can backfill without risk of eviction [default: none]
     #[arg(long, value_name = "DURATION", value_parser = values::milliseconds, allow_hyphen_values = true)]
     time: Option<u64>,
     /// The queue [default: the first that has you as a member]
@@ -75,7 +75,7 @@ pub(crate) struct Job {
     /// Charge the job to this user; it still runs as you. For administrators
     #[arg(long = "as", value_name = "USER")]
     charge_to: Option<String>,
-    /// A command after `--`, or else a script, which is copied now; then its arguments
+    /// A command after `--`, or else a script; then its arguments. A shell script is copied now
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
@@ -108,47 +108,11 @@ pub(crate) fn command_from_here(arguments: Vec<OsString>) -> Result<Command> {
     })
 }
 
-/// The text of the script at `path`, or `None` if that names a program.
-fn read_script(path: &Path) -> Result<Option<Vec<u8>>> {
-    let on_path = || {
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-            .any(|it| it.join(path).is_file())
-    };
-    let mut start = [0; 4];
-    let opened = path.is_file().then(|| {
-        std::fs::File::open(path).and_then(|mut it| std::io::Read::read(&mut it, &mut start))
-    });
-    if start == *b"\x7fELF" || (opened.is_none() && on_path()) {
-        return Ok(None);
-    }
-    let bytes = files::read(path)?;
-    let mut script = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec();
-    let lines = || script.split_inclusive(|&byte| byte == b'\n');
-    if lines().any(|line| line.starts_with(b"#SBATCH")) {
-        say("warning: the script's #SBATCH lines are ignored; give their settings as options");
-    }
-    if lines().next().is_some_and(|line| line.ends_with(b"\r\n")) {
-        script = lines()
-            .flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |line| [line, b"\n"]))
-            .flatten()
-            .copied()
-            .collect();
-    }
-    let shown = path.display();
-    ensure!(!script.is_empty(), "{shown} is empty");
-    if !script.starts_with(b"#!")
-        && (script.contains(&0) || path.extension().is_some_and(|it| it != "sh"))
-    {
-        bail!("{shown} does not start with a #! line; add one, or write `-- INTERPRETER {shown}`");
-    }
-    Ok(Some(script))
-}
-
 impl Job {
-    fn into_new(self, hold: bool) -> Result<NewJob> {
+    fn into_new(mut self, hold: bool) -> Result<NewJob> {
         let after_dashes =
             std::env::args_os().nth_back(self.command.len()).is_some_and(|it| it == "--");
-        let script = if after_dashes { None } else { read_script(Path::new(&self.command[0]))? };
+        let script = if after_dashes { None } else { script::capture(&mut self.command[0])? };
         Ok(NewJob {
             key: uuid::Uuid::new_v4().into_bytes(),
             name: self.name,
@@ -221,9 +185,10 @@ fn follow(connection: &mut Connection, id: u64) -> Result<u8> {
         say(&format!("job {id} is queued: {reason}"));
     }
     let mut code = 0;
-    for task in logs::tasks(&detail) {
+    let mut printer = logs::Printer::new(&detail, true, false);
+    for task in detail.tasks.map_or(id..=id, |tasks| id + 1..=id + tasks.total()) {
         // A job may well delete its own log, and is not to be cancelled for it.
-        match logs::stream(connection, task, true, false) {
+        match printer.print(connection, task) {
             Err(error) if error.is::<apportion_api::ClientError>() => {
                 say(&format!("warning: {error}"))
             }

@@ -57,7 +57,7 @@ fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result
         if left == 0 {
             break;
         }
-        connection.jobs(&JobFilter { ended: true, id: Some(id), user: None }, |rows| {
+        connection.jobs(&JobFilter { ended: true, id: Some(id), user: None }, |_, rows| {
             for row in rows.iter().filter(|row| row.state != State::Succeeded).take(left as usize) {
                 say(&format!(
                     "job {} {}: {}",

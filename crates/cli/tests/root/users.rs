@@ -5,6 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use apportion_api::{Client, ClientError, Failure, Request};
 use nix::sys::signal::Signal;
 
 use crate::site::{Ran, Site, UNTIL_GO, eventually, run};
@@ -67,6 +68,20 @@ fn neither_user_can_control_or_see_inside_the_others_job() {
             [running, held, own].map(|id| site.job(id)["state"].clone()),
             ["running", "pending", "pending"]
         );
+        let direct = std::thread::scope(|scope| {
+            let ask = || {
+                // Only this thread becomes the other user, and it connects as them.
+                let uid = rustix::process::Uid::from_raw(if other == "bob" { BOB } else { JANE });
+                rustix::thread::set_thread_uid(uid).unwrap();
+                Client::connect(&site.state).unwrap().call(&Request::Log {
+                    id: running,
+                    offset: 0,
+                    follow: false,
+                })
+            };
+            scope.spawn(ask).join().unwrap()
+        });
+        assert!(matches!(direct, Err(ClientError::Failure(Failure::Forbidden(_)))), "{direct:?}");
         let mut seen = run_as(&site, other, &format!("wait {failed}")).stderr;
         for id in [running, held, failed] {
             for line in [format!("show {id}"), format!("jobs --all {id}")] {

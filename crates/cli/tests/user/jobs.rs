@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -65,7 +65,8 @@ fn interrupting_run_cancels_its_job() {
 #[test]
 fn logs_are_followed_from_before_the_start_to_the_end() {
     let site = Site::up("--cpus 2", "");
-    let id = site.submit("--hold", &format!("echo first; {UNTIL_GO}; echo last"));
+    // Writing to `/dev/stderr` in this way empties the log first.
+    let id = site.submit("--hold", &format!("echo first; {UNTIL_GO}; echo last > /dev/stderr"));
     let mut follower = site.spawn(&format!("logs -f {id}"));
     site.run(&format!("release {id}")).ok();
     let (mut output, mut text) = (BufReader::new(follower.stdout.take().unwrap()), String::new());
@@ -90,6 +91,14 @@ fn a_script_is_copied_when_it_is_submitted() {
     site.write("bare.sh", "echo no first line\n");
     assert_eq!(site.run("run bare.sh").ok(), "no first line\n");
     assert_eq!(site.run("run echo a program").ok(), "a program\n");
+    site.write(
+        "again.sh",
+        "#!/bin/sh\n[ $# = 1 ] && exec echo found itself\nsh -c 'exec sh \"$0\" once' \"$0\"\n",
+    );
+    assert_eq!(site.run("run again.sh").ok(), "found itself\n");
+    site.write("in-place", "#!/bin/echo\n");
+    fs::set_permissions(site.work.join("in-place"), fs::Permissions::from_mode(0o755)).unwrap();
+    assert_eq!(site.run("run in-place").ok(), "./in-place\n");
     site.write("train.py", "print(1)\n");
     site.run("submit train.py").refused("does not start with a #! line");
     site.run("submit missing.sh").refused("cannot read missing.sh");
@@ -148,6 +157,11 @@ fn tasks_that_share_a_log_all_keep_their_lines() {
     let site = Site::up("--cpus 2", "");
     site.run(&format!("wait {}", site.submit("--array 1-20 --output all.log", "echo line"))).ok();
     assert_eq!(site.read("all.log"), "line\n".repeat(20));
+    assert_eq!(site.run("logs 1").ok(), "line\n".repeat(20));
+    assert_eq!(
+        site.run("run --array 1-3 --output three.log -- echo line").ok(),
+        "line\n".repeat(3)
+    );
 }
 
 #[test]
@@ -246,7 +260,7 @@ fn a_job_on_two_nodes_starts_when_both_are_up() {
     let line = site.stop("agent", Signal::SIGTERM);
     eventually("it left", || site.run("policy show --json").json()["capacity"]["cpu"] == 1);
     let id = site.submit("--nodes 2", "echo $APPORTION_NODES");
-    assert_eq!(site.reason(id), "too few nodes that could hold it are up");
+    assert_eq!(site.reason(id), "too few nodes with 1 CPU are up");
     site.start(&line);
     assert!(site.run(&format!("logs -f {id}")).ok().trim().split(',').any(|name| name == "second"));
     assert_eq!(site.job(id)["nodes"].as_array().unwrap().len(), 2);

@@ -72,6 +72,8 @@ fn a_policy_applies_live_and_is_shown_in_amounts() {
     assert_eq!(queues[0]["guarantee"], json!({ "cpu": 2 }));
     assert_eq!(queues[1]["max"], json!({ "cpu": 3, "memory": 60_u64 << 30 }));
     assert!(site.run("policy check lab.toml").ok().contains("3 CPUs, 60GiB of memory"));
+    site.write("slip.toml", "admins = ['@no-such-group']");
+    assert!(site.run("policy check slip.toml").stderr.contains("no group named `no-such-group`"));
     site.run("policy apply lab.toml").ok();
     assert_eq!(site.run("policy show").ok(), policy);
 

@@ -30,6 +30,19 @@ struct Victim<'a> {
     overtook: bool,
 }
 
+impl Engine {
+    /// A member's share over its weight, without history and with it, if it held `amounts`.
+    pub(super) fn weighted_shares(
+        &self,
+        id: MemberId,
+        amounts: &Resources,
+        kind: ResourceSet,
+    ) -> [u64; 2] {
+        let share = self.tree.scale.size(kind, |it| amounts.get(it) as f64);
+        Weights::BOTH.map(|weights| sortable(share / weights.of(&self.tree[id])))
+    }
+}
+
 impl<'a> Claimant<'a> {
     /// `None` if the job would take its own app past its due.
     pub(super) fn new(
@@ -58,39 +71,58 @@ impl<'a> Claimant<'a> {
         owners.any(|owner| owner.guarantees(self.kind, &owner.standing.plus(&self.total)))
     }
 
-    /// Whether `rival`, left with `left`, has a weighted share no smaller than `own` will.
-    fn stays_behind(&self, own: MemberId, rival: MemberId, left: &Resources) -> bool {
-        let tree = &self.engine.tree;
-        let ours = tree.scale.share_of(&tree[own].standing.plus(&self.total));
-        let theirs = tree.scale.share_of(left);
-        let holds = |it: &Weights| {
-            sortable(theirs / it.of(&tree[rival])) >= sortable(ours / it.of(&tree[own]))
-        };
-        Weights::BOTH.iter().all(holds)
+    /// Whether `rival`, left with `left` by losing a job of this `kind`, has a weighted share no
+    /// smaller than `own` will.
+    fn stays_behind(
+        &self,
+        own: MemberId,
+        rival: MemberId,
+        left: &Resources,
+        kind: ResourceSet,
+    ) -> bool {
+        let (engine, kinds) = (self.engine, kind & self.kind);
+        let ours = engine.weighted_shares(own, &engine.tree[own].standing.plus(&self.total), kinds);
+        let theirs = engine.weighted_shares(rival, left, kinds);
+        ours[0] <= theirs[0] && ours[1] <= theirs[1]
     }
 
-    /// Room that is only pledged, or only just placed, is no reason to lose work that runs.
-    fn is_above_due(
+    /// The resources, among `lacking`, in which a member is above its due. Room that is only
+    /// pledged, or only just placed, is no reason to lose work that runs.
+    fn above_due(
         &self,
         id: MemberId,
         lacking: ResourceSet,
         launched: bool,
         paper: &Paper,
-    ) -> bool {
+    ) -> ResourceSet {
         let Engine { tree, upkeep, .. } = self.engine;
         let mut held = paper.standing(id).minus(&tree[id].pledged);
         if let Some(placed) = upkeep.just_placed.get(&id).filter(|_| launched) {
             held = held.minus(placed);
         }
-        let exceeded = |weights: &Weights| {
-            lacking.iter().any(|it| weights.due(&tree[id]).is_exceeded(&held, it, &tree.scale))
+        let exceeded = |it| {
+            Weights::BOTH
+                .iter()
+                .all(|weights| weights.due(&tree[id]).is_exceeded(&held, it, &tree.scale))
         };
-        Weights::BOTH.iter().all(exceeded)
+        lacking.iter().filter(|&it| exceeded(it)).collect()
     }
 
     /// What the claimant might lack on some node.
     fn might_lack(&self) -> ResourceSet {
         self.kind | self.engine.cluster.catalog.gpu_models
+    }
+
+    /// False if a sibling of the owner at `depth` that is left with no more than these weighted
+    /// shares, by the largest measure, could not lose a job to it.
+    pub(super) fn might_outrank(&self, depth: usize, theirs: [u64; 2]) -> bool {
+        let own = self.lineage[depth];
+        let ours = self.engine.weighted_shares(
+            own,
+            &self.engine.tree[own].standing.plus(&self.total),
+            self.kind,
+        );
+        (ours[0] <= theirs[0] && ours[1] <= theirs[1]) || self.is_guaranteed(depth)
     }
 
     /// False if no job below `rival` could pass. `depth` is given for a sibling of an owner.
@@ -100,19 +132,18 @@ impl<'a> Claimant<'a> {
         depth: Option<usize>,
         paper: &Paper,
     ) -> bool {
-        let outranks = |depth: usize| {
-            self.stays_behind(self.lineage[depth], rival, &paper.standing(rival))
-                || self.is_guaranteed(depth)
-        };
-        depth.is_none_or(outranks) && self.is_above_due(rival, self.might_lack(), false, paper)
+        let theirs =
+            || self.engine.weighted_shares(rival, &paper.standing(rival), ResourceSet::default());
+        depth.is_none_or(|depth| self.might_outrank(depth, theirs()))
+            && !self.above_due(rival, self.might_lack(), false, paper).is_empty()
     }
 
-    /// False if none of an app's jobs of this shape could pass.
-    pub(super) fn might_evict(&self, app: MemberId, shape: ShapeId, paper: &Paper) -> bool {
+    /// The resources for lack of which some job of this app and shape might be evicted.
+    pub(super) fn surplus(&self, app: MemberId, shape: ShapeId, paper: &Paper) -> ResourceSet {
         let shape = &self.engine.shapes[shape];
         let victim = Victim { app, total: &shape.least, launched: false, overtook: false };
         let frees = shape.kind | self.engine.cluster.catalog.gpu_models;
-        self.passes(&victim, self.might_lack() & frees, paper)
+        self.grounds(&victim, self.might_lack() & frees, paper)
     }
 
     /// Whether this job, which frees some of the `lacking` resources, may be evicted.
@@ -125,15 +156,16 @@ impl<'a> Claimant<'a> {
             launched: allocation.started < *now,
             overtook: allocation.aged && tree[self.user()].active_since <= allocation.started,
         };
-        !lacking.is_empty() && self.engine.is_evictable(job) && self.passes(&victim, lacking, paper)
+        self.engine.is_evictable(job) && !self.grounds(&victim, lacking, paper).is_empty()
     }
 
-    fn passes(&self, victim: &Victim, lacking: ResourceSet, paper: &Paper) -> bool {
+    /// Those of the `lacking` resources for which the victim passes every test.
+    fn grounds(&self, victim: &Victim, lacking: ResourceSet, paper: &Paper) -> ResourceSet {
         let tree = &self.engine.tree;
         let owners = tree.lineage(victim.app);
         let depth = owners.iter().zip(&self.lineage).take_while(|(a, b)| a == b).count();
         if depth < self.reach || depth == self.lineage.len() {
-            return false;
+            return ResourceSet::default();
         }
         let (owners, kind) = (&owners[depth..], victim.total.kind());
         let left = |id: MemberId| paper.standing(id).minus(victim.total);
@@ -149,17 +181,20 @@ impl<'a> Claimant<'a> {
             let claim = unmet.max(tree.scale.share_of(&self.total));
             tree[owners[0]].role != Role::Queue
                 || sortable(tree.scale.share_of(victim.total)) <= sortable(claim)
-                || self.stays_behind(self.user(), user, &left(user))
+                || self.stays_behind(self.user(), user, &left(user), kind)
         };
         // Those whom a job overtook for its age would evict it at once, and it would starve anyway.
         let fair = || {
             !victim.overtook
-                && self.stays_behind(self.lineage[depth], owners[0], &left(owners[0]))
+                && self.stays_behind(self.lineage[depth], owners[0], &left(owners[0]), kind)
                 && proportionate()
                 && !owners.iter().any(left_short)
         };
-        owners.iter().all(|&id| self.is_above_due(id, lacking, victim.launched, paper))
+        let surplus =
+            owners.iter().fold(lacking, |it, &id| self.above_due(id, it, victim.launched, paper));
+        let passes = !surplus.is_empty()
             && !owners.iter().any(covered)
-            && (fair() || self.is_guaranteed(depth))
+            && (fair() || self.is_guaranteed(depth));
+        if passes { surplus } else { ResourceSet::default() }
     }
 }

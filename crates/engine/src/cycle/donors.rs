@@ -1,18 +1,20 @@
 //! Whom reclaim looks to, and in what order: the owners above their dues, furthest first.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell, RefMut};
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::claimant::Claimant;
-use super::paper::Paper;
-use crate::allocation::{Phase, Youth};
+use super::paper::{Loss, Paper};
+use crate::allocation::Phase;
+use crate::cluster::{NodeId, Occupant};
 use crate::engine::Engine;
 use crate::job::JobId;
+use crate::order::sortable;
 use crate::resources::{ResourceSet, Resources};
 use crate::tree::{MemberId, ROOT, Role};
 
@@ -23,9 +25,8 @@ const LEAST_PATIENCE: usize = 32;
 
 impl Engine {
     pub(crate) fn is_evictable(&self, job: JobId) -> bool {
-        let allocation = &self.allocations.by_job[&job];
-        allocation.phase == Phase::Running
-            && !allocation.protected
+        let allocation = self.allocations.by_job.get(&job);
+        allocation.is_some_and(|it| it.phase == Phase::Running && !it.protected)
             && !self.allocations.is_spared(job)
     }
 
@@ -44,6 +45,29 @@ impl Engine {
 struct Donor {
     excess: u64,
     children: BTreeSet<(Reverse<u64>, MemberId)>,
+    /// The least of each resource that any one of its jobs holds.
+    smallest_job: Resources,
+    /// The greatest weighted shares that any child could be left with, once that is worked out.
+    most_left: Cell<Option<[u64; 2]>>,
+}
+
+/// A job that a claimant might evict, on one of its nodes.
+#[derive(Clone, Copy)]
+pub(super) struct Prospect {
+    pub(super) job: JobId,
+    pub(super) node: NodeId,
+    /// The resources in which its owners are above their dues.
+    pub(super) surplus: ResourceSet,
+}
+
+/// One donor's jobs on one node.
+#[derive(Clone)]
+pub(super) struct Tenant {
+    pub(super) app: MemberId,
+    /// At most.
+    pub(super) holds: Resources,
+    /// The least loss last.
+    pub(super) jobs: Vec<Loss>,
 }
 
 /// The apps above their dues, and the members above them. Good for one pass of reclaim.
@@ -52,10 +76,13 @@ pub(super) struct Donors {
     patience: Cell<usize>,
     /// What the search under way has looked at.
     spent: Cell<usize>,
+    /// The last search was in vain, so it pays to rule out whole levels before the next.
+    doubtful: Cell<bool>,
+    tenants: RefCell<FxHashMap<NodeId, Vec<Tenant>>>,
 }
 
 /// Is shown a job, and breaks when it has seen enough.
-pub(super) type Visit<'v, 'a> = &'v mut dyn FnMut(JobId, &mut Paper<'a>) -> ControlFlow<()>;
+pub(super) type Visit<'v, 'a> = &'v mut dyn FnMut(Prospect, &mut Paper<'a>) -> ControlFlow<()>;
 
 impl Donors {
     pub(super) fn new(engine: &Engine) -> Self {
@@ -63,6 +90,8 @@ impl Donors {
             members: FxHashMap::default(),
             patience: Cell::new(PATIENCE),
             spent: Cell::new(0),
+            doubtful: Cell::new(false),
+            tenants: RefCell::default(),
         };
         donors.gather(engine, ROOT);
         donors
@@ -77,12 +106,50 @@ impl Donors {
         if children.is_empty() && (member.role != Role::App || excess == 0) {
             return None;
         }
-        self.members.insert(id, Donor { excess, children });
+        let own = engine.allocations.evictable_of(id).map(|(shape, _)| &engine.shapes[shape].least);
+        let below = children.iter().map(|(_, child)| &self.members[child].smallest_job);
+        let smallest_job = own.chain(below).cloned().reduce(|a, b| a.zip(&b, u64::min))?;
+        self.members
+            .insert(id, Donor { excess, children, smallest_job, most_left: Cell::new(None) });
         Some(excess)
     }
 
-    pub(super) fn includes(&self, app: MemberId) -> bool {
-        self.members.get(&app).is_some_and(|donor| donor.excess > 0)
+    /// The donors that have jobs on a node. Some of the jobs may since have been evicted.
+    pub(super) fn tenants_of(&self, engine: &Engine, node: NodeId) -> RefMut<'_, Vec<Tenant>> {
+        let gather = || {
+            let mut by_app = BTreeMap::new();
+            self.spend(engine.cluster[node].occupants.len() / 4);
+            for (&(_, job), &Occupant { app, ref amounts }) in &engine.cluster[node].occupants {
+                if self.members.contains_key(&app) {
+                    let new = || Tenant { app, holds: Resources::default(), jobs: Vec::new() };
+                    let tenant = by_app.entry(app).or_insert_with(new);
+                    tenant.holds += amounts;
+                    tenant.jobs.push(engine.loss(job));
+                }
+            }
+            by_app.values_mut().for_each(|tenant| tenant.jobs.sort_unstable_by(|a, b| b.cmp(a)));
+            by_app.into_values().collect()
+        };
+        let mut tenants =
+            RefMut::map(self.tenants.borrow_mut(), |all| all.entry(node).or_insert_with(gather));
+        for tenant in tenants.iter_mut() {
+            while tenant.jobs.pop_if(|(_, _, Reverse(job))| !engine.is_evictable(*job)).is_some() {}
+        }
+        tenants
+    }
+
+    /// No eviction from a child of `donor` leaves it with more than these weighted shares.
+    fn most_left(&self, donor: &Donor, engine: &Engine, paper: &Paper) -> [u64; 2] {
+        let most = donor.most_left.get().unwrap_or_else(|| {
+            let above = donor.children.iter().filter(|(Reverse(excess), _)| *excess > 0);
+            above.fold([0; 2], |most, &(_, id)| {
+                let left = paper.standing(id).minus(&self.members[&id].smallest_job);
+                let shares = engine.weighted_shares(id, &left, ResourceSet::default());
+                [most[0].max(shares[0]), most[1].max(shares[1])]
+            })
+        });
+        donor.most_left.set(Some(most));
+        most
     }
 
     /// Follows a job that was taken on paper, or put back.
@@ -94,9 +161,10 @@ impl Donors {
             };
             let excess = engine.excess(id, &paper.standing(id));
             let former = std::mem::replace(&mut donor.excess, excess);
-            let siblings = &mut self.members.entry(parent).or_default().children;
-            siblings.remove(&(Reverse(former), id));
-            siblings.insert((Reverse(excess), id));
+            let parent = self.members.entry(parent).or_default();
+            parent.children.remove(&(Reverse(former), id));
+            parent.children.insert((Reverse(excess), id));
+            parent.most_left.set(None);
         }
     }
 
@@ -113,6 +181,7 @@ impl Donors {
             let allowed = (self.patience.get() / 2).max(LEAST_PATIENCE);
             let mut search = Search { donors: self, claimant, holding, allowed, paper, visit };
             let finished = search.below(ROOT, Some(0)).is_continue();
+            self.doubtful.set(finished || self.spent.get() >= allowed);
             let spent = self.spent.take();
             if finished || spent >= LEAST_PATIENCE {
                 self.patience.set(self.patience.get().saturating_sub(spent));
@@ -139,7 +208,7 @@ struct Search<'s, 'a> {
     visit: Visit<'s, 'a>,
 }
 
-impl<'a> Search<'_, 'a> {
+impl Search<'_, '_> {
     fn spend(&mut self) -> ControlFlow<()> {
         self.donors.spend(1);
         if self.donors.spent.get() >= self.allowed {
@@ -152,13 +221,27 @@ impl<'a> Search<'_, 'a> {
     /// `depth` is that of the member's children, while it is one of the claimant's own owners.
     fn below(&mut self, id: MemberId, depth: Option<usize>) -> ControlFlow<()> {
         let Some(donor) = self.donors.members.get(&id) else { return ControlFlow::Continue(()) };
-        if self.claimant.engine.tree[id].role == Role::App && depth.is_none() {
-            return self.among_jobs_of(id);
+        if self.claimant.engine.tree[id].role == Role::App {
+            return if depth.is_none() {
+                self.among_jobs_of(id)
+            } else {
+                ControlFlow::Continue(())
+            };
+        }
+        let rivals_matter = depth.is_none_or(|depth| {
+            let most_left = || self.donors.most_left(donor, self.claimant.engine, self.paper);
+            depth >= self.claimant.reach
+                && (!self.donors.doubtful.get() || self.claimant.might_outrank(depth, most_left()))
+        });
+        let own = depth.map(|depth| (self.claimant.lineage[depth], depth + 1));
+        if !rivals_matter {
+            return own
+                .map_or(ControlFlow::Continue(()), |(own, depth)| self.below(own, Some(depth)));
         }
         for &(Reverse(excess), child) in &donor.children {
-            if let Some(depth) = depth.filter(|&depth| self.claimant.lineage[depth] == child) {
-                self.below(child, Some(depth + 1))?;
-            } else if excess > 0 && depth.is_none_or(|depth| depth >= self.claimant.reach) {
+            if let Some((_, depth)) = own.filter(|&(own, _)| own == child) {
+                self.below(child, Some(depth))?;
+            } else if excess > 0 {
                 self.spend()?;
                 if self.claimant.might_take_from(child, depth, self.paper) {
                     self.below(child, None)?;
@@ -170,17 +253,28 @@ impl<'a> Search<'_, 'a> {
 
     fn among_jobs_of(&mut self, app: MemberId) -> ControlFlow<()> {
         let engine = self.claimant.engine;
-        let shapes = engine.allocations.evictable_of(app).filter(|&(shape, _)| {
-            self.holding.is_none_or(|scarce| !(engine.shapes[shape].kind & scarce).is_empty())
-                && self.claimant.might_evict(app, shape, self.paper)
+        let by_shape = engine.allocations.evictable_of(app).filter_map(|(id, jobs)| {
+            let shape = &engine.shapes[id];
+            self.holding.is_none_or(|scarce| !(shape.kind & scarce).is_empty()).then_some(())?;
+            let surplus =
+                Some(self.claimant.surplus(app, id, self.paper)).filter(|it| !it.is_empty())?;
+            let size = engine.tree.scale.size(shape.kind, |it| shape.typical.get(it));
+            Some(jobs.iter().map(move |&(Reverse(started), priority, job, node)| {
+                let work = sortable((engine.now - started).as_secs_f64() * size);
+                ((work, priority, job), node, surplus, shape.request.nodes)
+            }))
         });
-        let losses =
-            |(_, jobs): (_, &'a BTreeSet<Youth>)| jobs.iter().map(|it| engine.loss(it.2.0));
-        let by_shape: Vec<_> = shapes.map(losses).collect();
-        for (_, _, Reverse(job)) in by_shape.into_iter().kmerge() {
-            if !self.paper.has_taken(job) {
-                self.spend()?;
-                (self.visit)(job, self.paper)?;
+        for ((_, _, Reverse(job)), node, surplus, nodes) in
+            by_shape.collect::<Vec<_>>().into_iter().kmerge()
+        {
+            if self.paper.has_taken(job) {
+                continue;
+            }
+            self.spend()?;
+            let others = (nodes > 1).then(|| &engine.allocations.by_job[&job].parts[1..]);
+            for node in [node].into_iter().chain(others.into_iter().flatten().map(|part| part.node))
+            {
+                (self.visit)(Prospect { job, node, surplus }, self.paper)?;
             }
         }
         ControlFlow::Continue(())

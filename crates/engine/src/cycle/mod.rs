@@ -5,6 +5,7 @@
 mod claimant;
 mod claims;
 mod donors;
+mod draft;
 mod paper;
 mod place;
 mod reclaim;

@@ -20,7 +20,9 @@ impl Engine {
     /// In seconds of the whole cluster.
     pub(super) fn work_done(&self, job: JobId) -> f64 {
         let allocation = &self.allocations.by_job[&job];
-        (self.now - allocation.started).as_secs_f64() * self.tree.scale.share_of(&allocation.total)
+        let size =
+            self.tree.scale.size(allocation.total.kind(), |it| allocation.total.get(it) as f64);
+        (self.now - allocation.started).as_secs_f64() * size
     }
 
     pub(super) fn loss(&self, job: JobId) -> Loss {

@@ -90,14 +90,15 @@ impl Engine {
             self.upkeep.ranks_are_void = true;
         }
         let catalog = &self.cluster.catalog;
+        let measurable = capacity.kind() - (catalog.gpu_models - self.shapes.insisted_models());
         let measured = match &self.policy.measure {
-            Measure::Dominant => {
-                capacity.kind() - (catalog.gpu_models - self.shapes.insisted_models())
-            }
-            Measure::Resource(name) => catalog.find(name).into_iter().collect(),
+            Measure::Dominant => None,
+            Measure::Resource(name) => catalog.find(name).filter(|&it| capacity.get(it) > 0.0),
         };
-        self.upkeep.ranks_are_void |= measured != self.tree.scale.measured;
-        self.tree.scale = Scale { capacity, measured };
+        let measured = measured.map_or(measurable, |resource| [resource].into_iter().collect());
+        let former = (self.tree.scale.measured, self.tree.scale.measurable);
+        self.upkeep.ranks_are_void |= (measured, measurable) != former;
+        self.tree.scale = Scale { capacity, measured, measurable };
     }
 
     fn resolve_limits(&mut self) {
@@ -190,6 +191,10 @@ impl Engine {
             let entitlement = (whole * member.weight / weights).max(due);
             let penalty = history::penalty(member.usage, entitlement);
             self.tree[id].weight_with_history = member.weight / penalty;
+            self.tree[id].next_jobs.clear();
+            if penalty > 1.0 {
+                self.tree[id].next_jobs.extend(self.order.next_jobs(id, &self.shapes));
+            }
             penalised |= self.weigh_history(id, entitlement) || penalty > 1.0;
         }
         penalised

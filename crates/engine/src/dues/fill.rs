@@ -82,6 +82,12 @@ impl Branch {
 
     pub(super) fn fill(&mut self, scale: &Scale) {
         self.grant_guarantees(scale);
+        // Work that adds nothing to anyone's share would rise at no cost, and take all the rest.
+        if scale.measured != scale.measurable {
+            self.reset(&|kind| !(kind & scale.measured).is_empty());
+            self.settle(scale, 0, &[]);
+            self.for_each_stream(&mut |stream| stream.floor = stream.ceiling);
+        }
         self.reset(&|_| true);
         self.settle(scale, 0, &[]);
     }

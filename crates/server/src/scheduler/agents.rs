@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use apportion_api::node::{AttemptId, FromAgent, NodeInfo, Notice, Order, StopCause, ToAgent};
+use apportion_api::node::{
+    AttemptId, FromAgent, LogChunk, NodeInfo, Notice, Order, StopCause, ToAgent,
+};
 use apportion_api::{Credentials, Failure};
 use apportion_engine::{Engine, JobId, NodeId, names};
 use apportion_notation::{name, quantity};
@@ -13,7 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Fault, Scheduler};
 use crate::convert;
 
-type LogAnswer = Result<ByteBuf, String>;
+type LogAnswer = Result<LogChunk, String>;
 
 /// One connection of one agent. Dropping it hangs up.
 #[derive(Debug)]

@@ -113,7 +113,7 @@ impl Scheduler {
         })
     }
 
-    fn check_writable(&self) -> Result<(), Failure> {
+    pub(crate) fn check_writable(&self) -> Result<(), Failure> {
         self.outage.as_ref().map_or(Ok(()), |(failure, _)| Err(failure.clone()))
     }
 

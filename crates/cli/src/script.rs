@@ -1,0 +1,69 @@
+//! What is meant by a file that is submitted without `--`.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use rustix::fs::{Access, access};
+
+use crate::files;
+use crate::table::say;
+
+/// The text to store for the script that `word` names. `None` if it is to be run where it is, in
+/// which case `word` becomes a path that finds it.
+///
+/// Shell scripts are copied, as people expect of a batch system. Others look for modules and data
+/// beside themselves, so a copy would break them.
+pub(crate) fn capture(word: &mut OsString) -> Result<Option<Vec<u8>>> {
+    let path = Path::new(&word);
+    if !path.is_file() && is_on_path(path) {
+        return Ok(None);
+    }
+    let is_executable = path.is_file() && access(path, Access::EXEC_OK).is_ok();
+    if is_executable && !is_for_a_shell(path) {
+        *word = Path::new(".").join(path).into();
+        return Ok(None);
+    }
+    let script = with_unix_line_ends(&files::read(path)?);
+    let shown = path.display();
+    ensure!(!script.is_empty(), "{shown} is empty");
+    if !script.starts_with(b"#!")
+        && (script.contains(&0) || path.extension().is_some_and(|it| it != "sh"))
+    {
+        bail!("{shown} does not start with a #! line; add one, or write `-- INTERPRETER {shown}`");
+    }
+    if script.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"#SBATCH")) {
+        say("warning: the script's #SBATCH lines are ignored; give their settings as options");
+    }
+    Ok(Some(script))
+}
+
+fn is_on_path(name: &Path) -> bool {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&folders).any(|folder| folder.join(name).is_file())
+}
+
+/// False for a binary, and for a script whose first line names some other interpreter.
+fn is_for_a_shell(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
+    let text = String::from_utf8_lossy(&start);
+    match text.lines().next().unwrap_or_default().strip_prefix("#!") {
+        Some(interpreter) => interpreter.split_whitespace().any(|word| word.ends_with("sh")),
+        None => !text.starts_with("\x7fELF"),
+    }
+}
+
+/// As an editor on Windows saves it, a script's first line would name no interpreter.
+fn with_unix_line_ends(bytes: &[u8]) -> Vec<u8> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let lines = || bytes.split_inclusive(|&byte| byte == b'\n');
+    if !lines().next().is_some_and(|line| line.ends_with(b"\r\n")) {
+        return bytes.to_vec();
+    }
+    let pieces = lines()
+        .flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |line| [line, b"\n"]));
+    pieces.flatten().copied().collect()
+}

@@ -1,0 +1,351 @@
+//! Works out one claim on paper: which nodes, and which victims.
+
+use std::cmp::Reverse;
+use std::ops::ControlFlow;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use super::claimant::Claimant;
+use super::donors::{Donors, Prospect, Tenant};
+use super::paper::Paper;
+use super::reservations::Booking;
+use super::{Decision, Means};
+use crate::allocation::{Part, Parts, total_of};
+use crate::backlog::BatchId;
+use crate::cluster::{Horizon, NodeId};
+use crate::engine::Engine;
+use crate::job::JobId;
+use crate::resources::{Ceiling, ResourceId, ResourceSet, Resources};
+use crate::shapes::{Shape, ShapeId};
+use crate::tree::MemberId;
+
+/// When one victim is not enough, this many nodes are compared for the least lost work, if they
+/// turn up within so many more victims.
+const NODES_COMPARED: usize = 4;
+const LOOKS_FOR_BETTER: usize = 32;
+
+/// What the drafts of one pass have found not to work.
+#[derive(Default)]
+pub(super) struct Lessons {
+    /// Shapes, borrowing or not, for which no node has room without an eviction.
+    need_victims: FxHashSet<(ShapeId, bool)>,
+    last_claimant: Option<(MemberId, ShapeId, bool)>,
+    /// Nodes that could not be cleared for the last claimant, which its like need not try.
+    hopeless: FxHashSet<NodeId>,
+}
+
+impl Lessons {
+    fn hopeless_for(&mut self, claimant: (MemberId, ShapeId, bool)) -> &mut FxHashSet<NodeId> {
+        if self.last_claimant.replace(claimant) != Some(claimant) {
+            self.hopeless.clear();
+        }
+        &mut self.hopeless
+    }
+}
+
+/// A claim in the making.
+pub(super) struct Draft<'a> {
+    engine: &'a Engine,
+    batch: BatchId,
+    app: MemberId,
+    shape_id: ShapeId,
+    shape: &'a Shape,
+    parts: Parts,
+    claimed: FxHashSet<NodeId>,
+    /// It may take reserved room, as a loan.
+    borrows: bool,
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn new(engine: &'a Engine, batch: BatchId, borrows: bool) -> Self {
+        let (app, shape_id) = (engine.backlog[batch].app, engine.backlog[batch].shape);
+        let shape = &engine.shapes[shape_id];
+        Self {
+            engine,
+            batch,
+            app,
+            shape_id,
+            shape,
+            parts: Parts::new(),
+            claimed: FxHashSet::default(),
+            borrows,
+        }
+    }
+
+    pub(super) fn plan(mut self, donors: &mut Donors, lessons: &mut Lessons) -> Option<Decision> {
+        let tree = &self.engine.tree;
+        // A maximum that shrinks evicts nothing.
+        if tree.ancestors(self.app).any(|it| !tree[it].max.admits(&tree[it].standing)) {
+            return None;
+        }
+        let mut paper = Paper::new(self.engine);
+        let found =
+            self.find_nodes(donors, &mut paper, lessons) && self.make_headroom(donors, &mut paper);
+        let taken = paper.victims.clone();
+        if found {
+            let total = total_of(&self.parts);
+            let within_maximums = |paper: &Paper| self.over_max(&total, paper).is_none();
+            let fits_on = |paper: &Paper, node| self.lacking(node, paper).is_empty();
+            paper.drop_spare_victims(&self.parts, fits_on, within_maximums);
+        } else {
+            paper.rewind(0);
+        }
+        for job in taken.into_iter().filter(|&job| !paper.has_taken(job)) {
+            donors.follow(self.engine, job, &paper);
+        }
+        let delayed = self.parts.iter().flat_map(|part| self.larger_holders(part.node));
+        let lender = delayed.map(|booking| booking.holder).next().filter(|_| self.borrows);
+        if !paper.victims.is_empty() {
+            lessons.need_victims.clear();
+        }
+        let means = Means::Reclaim(paper.victims);
+        found.then_some(Decision { batch: self.batch, parts: self.parts, means, lender })
+    }
+
+    fn missing_nodes(&self) -> usize {
+        self.shape.request.nodes as usize - self.parts.len()
+    }
+
+    fn need(&self, node: NodeId) -> Resources {
+        self.engine.cluster.class_of(node).need(&self.shape.ask)
+    }
+
+    fn claim(&mut self, node: NodeId) {
+        if self.missing_nodes() > 0 && self.claimed.insert(node) {
+            self.parts.push(Part::new(node, self.need(node)));
+        }
+    }
+
+    fn may_use(&self, node: NodeId) -> bool {
+        let cluster = &self.engine.cluster;
+        !self.claimed.contains(&node)
+            && cluster.fit(self.shape, node, &cluster.class_of(node).capacity).is_some()
+    }
+
+    /// The reservations on a node that the claimant would delay, of jobs larger than itself. Were
+    /// it free to take their room, small jobs within their due would starve them.
+    fn larger_holders(&self, node: NodeId) -> SmallVec<[&'a Booking; 1]> {
+        let Engine { reservations, shapes, .. } = self.engine;
+        let need = self.need(node);
+        let delayed = reservations.delayed(node, &need, self.engine.planned_end(self.shape));
+        delayed.filter(|booking| !self.shape.least.covers(&shapes[booking.shape].least)).collect()
+    }
+
+    /// Evicting a job from reserved room would free it only for the holder.
+    fn would_gain_from(&self, job: JobId, node: NodeId) -> bool {
+        self.borrows
+            || self.engine.allocations.by_job[&job].in_room_of.is_none_or(|holder| {
+                self.larger_holders(node).iter().all(|booking| booking.holder != holder)
+            })
+    }
+
+    /// What the claimant is short of on a node.
+    fn lacking(&self, node: NodeId, paper: &Paper) -> ResourceSet {
+        let cluster = &self.engine.cluster;
+        let need = self.need(node);
+        let mut room = cluster[node].room_soon.clone();
+        for booking in self.larger_holders(node).iter().filter(|_| !self.borrows) {
+            room = room.zip(&booking.slack, u64::min);
+        }
+        room += &paper.freed(node);
+        // A node that has shrunk may be overfull, and the first victims then free nothing.
+        let class = cluster.class_of(node);
+        room = room.minus(&cluster[node].used_soon().minus(&class.capacity));
+        let required = class.room_required(&self.shape.ask, &need, room.get(ResourceId::GPU));
+        required.minus(&room).kind()
+    }
+
+    /// Nodes that need no eviction come first.
+    fn find_nodes(
+        &mut self,
+        donors: &mut Donors,
+        paper: &mut Paper<'a>,
+        lessons: &mut Lessons,
+    ) -> bool {
+        let engine = self.engine;
+        if !lessons.need_victims.contains(&(self.shape_id, self.borrows)) {
+            let open = |node, _: &Resources| self.lacking(node, paper).is_empty();
+            let found = engine.cluster.search(self.shape, Horizon::Soon, &Ceiling::default(), open);
+            found.parts.iter().for_each(|part| self.claim(part.node));
+            lessons
+                .need_victims
+                .extend(found.parts.is_empty().then_some((self.shape_id, self.borrows)));
+        }
+        while self.missing_nodes() > 0 {
+            let Some((node, victims)) = self.best_node_to_clear(donors, paper, lessons) else {
+                return false;
+            };
+            self.claim(node);
+            for &job in &victims {
+                paper.take(job);
+                donors.follow(engine, job, paper);
+            }
+            // A victim that spans nodes leaves all of them.
+            for part in victims.iter().flat_map(|job| &engine.allocations.by_job[job].parts) {
+                if self.may_use(part.node) && self.lacking(part.node, paper).is_empty() {
+                    self.claim(part.node);
+                }
+            }
+        }
+        true
+    }
+
+    /// Tries the nodes of the best victims in turn.
+    fn best_node_to_clear(
+        &self,
+        donors: &Donors,
+        paper: &mut Paper<'a>,
+        lessons: &mut Lessons,
+    ) -> Option<(NodeId, Vec<JobId>)> {
+        let engine = self.engine;
+        let claimant = Claimant::new(engine, self.app, self.shape.kind, self.shape.least.clone())?;
+        let hopeless = lessons.hopeless_for((self.app, self.shape_id, self.borrows));
+        let mut options = SmallVec::<[(NodeId, Vec<JobId>); NODES_COMPARED]>::new();
+        // What is lacking on each node met so far; nothing, for one that is not worth another try.
+        let mut lacks = FxHashMap::<NodeId, ResourceSet>::default();
+        let mut looks_left = usize::MAX;
+        donors.search(&claimant, paper, &mut |Prospect { job, node, surplus }, paper| {
+            let open = || !hopeless.contains(&node) && self.may_use(node);
+            let lacking = lacks.entry(node).or_insert_with(|| {
+                if open() { self.lacking(node, paper) } else { ResourceSet::default() }
+            });
+            if !(*lacking & surplus).is_empty()
+                && self.is_useful(&claimant, job, node, *lacking, paper)
+            {
+                *lacking = ResourceSet::default();
+                match self.clear(node, job, donors, paper) {
+                    Some(victims) if victims.len() == 1 || options.len() + 1 == NODES_COMPARED => {
+                        options.push((node, victims));
+                        return ControlFlow::Break(());
+                    }
+                    Some(victims) => options.push((node, victims)),
+                    None => drop(hopeless.insert(node)),
+                }
+            }
+            looks_left =
+                if options.is_empty() { looks_left } else { looks_left.min(LOOKS_FOR_BETTER) - 1 };
+            let all_tried = hopeless.len() + options.len() >= engine.cluster.nodes.len();
+            if looks_left == 0 || all_tried {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        let lost_work =
+            |victims: &[JobId]| victims.iter().map(|&job| engine.work_done(job)).sum::<f64>();
+        options.into_iter().min_by(|a, b| lost_work(&a.1).total_cmp(&lost_work(&b.1)))
+    }
+
+    fn is_useful(
+        &self,
+        claimant: &Claimant,
+        job: JobId,
+        node: NodeId,
+        lacking: ResourceSet,
+        paper: &Paper,
+    ) -> bool {
+        let mut parts = self.engine.allocations.by_job[&job].parts.iter();
+        let frees = parts.find(|part| part.node == node).map(|part| part.amounts.kind());
+        claimant.may_evict(job, lacking & frees.unwrap_or_default(), paper)
+            && self.would_gain_from(job, node)
+    }
+
+    /// The victims that make room on `node`, starting from `first`. Leaves the paper as it was.
+    fn clear(
+        &self,
+        node: NodeId,
+        first: JobId,
+        donors: &Donors,
+        paper: &mut Paper<'a>,
+    ) -> Option<Vec<JobId>> {
+        let total = total_of(&self.parts).plus(&self.need(node).times(self.missing_nodes() as u64));
+        let claimant = Claimant::new(self.engine, self.app, self.shape.kind, total)?;
+        let before = paper.victims.len();
+        let (mut lacking, mut passed) = (self.lacking(node, paper), Vec::new());
+        let mut next =
+            Some(first).filter(|&job| self.is_useful(&claimant, job, node, lacking, paper));
+        while let Some(job) = next {
+            paper.take(job);
+            lacking = self.lacking(node, paper);
+            if lacking.is_empty() {
+                return Some(paper.rewind(before));
+            }
+            let tenants = donors.tenants_of(self.engine, node);
+            let mut at_most = self.engine.cluster[node].room_soon.clone();
+            tenants.iter().filter(|it| it.app != self.app).for_each(|it| at_most += &it.holds);
+            passed.resize(tenants.len(), 0);
+            let useful = |job| {
+                donors.spend(1);
+                self.is_useful(&claimant, job, node, lacking, paper)
+            };
+            next = at_most
+                .plus(&paper.freed(node))
+                .covers(&self.need(node))
+                .then(|| self.best_of(&tenants, &mut passed, paper, useful))
+                .flatten();
+        }
+        paper.rewind(before);
+        None
+    }
+
+    /// The useful job whose owners are furthest above their dues. One that is of no use now never
+    /// will be for this claim, so it is counted as `passed`.
+    fn best_of(
+        &self,
+        tenants: &[Tenant],
+        passed: &mut [usize],
+        paper: &Paper,
+        useful: impl Fn(JobId) -> bool,
+    ) -> Option<JobId> {
+        let engine = self.engine;
+        let candidates = tenants.iter().zip(passed).filter_map(|(tenant, passed)| {
+            let mut jobs = tenant.jobs.iter().rev().skip(*passed);
+            let loss = jobs.find(|&&(_, _, Reverse(job))| {
+                let found = !paper.has_taken(job) && engine.is_evictable(job) && useful(job);
+                *passed += usize::from(!found);
+                found
+            })?;
+            let owners = engine.tree.lineage(tenant.app).into_iter();
+            let excesses = owners.map(|id| engine.excess(id, &paper.standing(id)));
+            Some((Reverse(excesses.collect::<SmallVec<[u64; 8]>>()), *loss))
+        });
+        candidates.min().map(|(_, (_, _, Reverse(job)))| job)
+    }
+
+    /// The lowest owner that the claim would take past its maximum, and in which resources.
+    fn over_max(&self, total: &Resources, paper: &Paper) -> Option<(MemberId, ResourceSet)> {
+        let tree = &self.engine.tree;
+        tree.ancestors(self.app).find_map(|id| {
+            let after = paper.standing(id).plus(total);
+            let broken = tree[id].max.iter().filter(|&(it, max)| after.get(it) > max);
+            let broken: ResourceSet = broken.map(|(resource, _)| resource).collect();
+            (!broken.is_empty()).then_some((id, broken))
+        })
+    }
+
+    /// In a queue at its maximum, share comes back from within the queue, on whatever node.
+    fn make_headroom(&self, donors: &mut Donors, paper: &mut Paper<'a>) -> bool {
+        let engine = self.engine;
+        let total = total_of(&self.parts);
+        while let Some((queue, lacking)) = self.over_max(&total, paper) {
+            let Some(claimant) = Claimant::new(engine, self.app, self.shape.kind, total.clone())
+            else {
+                return false;
+            };
+            let before = paper.victims.len();
+            donors.search(&claimant, paper, &mut |Prospect { job, .. }, paper| {
+                let victim = &engine.allocations.by_job[&job];
+                let inside = engine.tree.ancestors(victim.app).any(|owner| owner == queue);
+                if inside && claimant.may_evict(job, lacking & victim.total.kind(), paper) {
+                    paper.take(job);
+                    return ControlFlow::Break(());
+                }
+                ControlFlow::Continue(())
+            });
+            let Some(&job) = paper.victims.get(before) else { return false };
+            donors.follow(engine, job, paper);
+        }
+        true
+    }
+}
