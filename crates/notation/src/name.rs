@@ -34,6 +34,9 @@ pub fn check_queue(path: &str) -> Result<(), String> {
 /// which would otherwise limit nothing without a word.
 pub fn check_resource(name: &str) -> Result<(), String> {
     check("resource name", name)?;
+    if !name.is_ascii() {
+        return Err(format!("the resource name {name:?} may have only ASCII characters"));
+    }
     let built_in = [names::CPU, names::MEMORY, names::GPU];
     let meant = match name.to_lowercase().as_str() {
         _ if built_in.contains(&name) => None,

@@ -99,6 +99,7 @@ fn each_fault_is_named_at_its_place() {
         ("queue.a.maximum = '1%'", "did you mean `max`?"),
         ("queue.a.max = { cpus = 4 }", "did you mean `cpu`?"),
         ("queue.a.max = { mem = '1G' }", "did you mean `memory`?"),
+        ("measure = 'ｃｐｕ'", "only ASCII"),
         ("queue.a.max = 50", "does not say 50 of what"),
         ("queue.a.max = '150%'", "more than 100%"),
         ("queue.a.max = '5% of all'", "write \"5% of parent\""),

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use apportion_engine::{Amounts, JobId, JobRange, NodeSpec, Policy, Request, Time, names};
+use apportion_engine::{Amounts, JobId, JobRange, NodeSpec, Request, Time, names};
 use apportion_notation::document::{Diagnostic, Document, Problem, Table, Value};
-use apportion_notation::{explain, name, policy, quantity};
+use apportion_notation::{name, policy, quantity};
 
 use crate::expectation::Expectation;
 use crate::scenario::{Arrival, Event, Scenario};
@@ -82,18 +82,6 @@ fn scenario(value: &Value) -> Result<Scenario, Problem> {
 
     let mut events = file.each("events", |it| event(it, &named, &mut node_names, &capacity))?;
     events.sort_by_key(|&(at, _)| at);
-    let later = events.iter().filter_map(|(_, event)| match event {
-        Event::Policy(policy) => Some(&**policy),
-        _ => None,
-    });
-    let policies: Vec<&Policy> = [&policy].into_iter().chain(later).collect();
-    for (arrival, (_, table)) in arrivals.iter().zip(&tables) {
-        if let Some(queue) = &arrival.queue
-            && !policies.iter().any(|policy| policy.has_queue(queue))
-        {
-            return Err(table.require("queue")?.problem(explain::unknown_queue(queue, &policy)));
-        }
-    }
     let mut expectations = file.each("expect", |it| Expectation::read(it, &named, until))?;
     expectations.sort_by_key(|expectation| expectation.at);
     Ok(Scenario { until, policy, nodes, arrivals, events, expectations })
@@ -210,7 +198,9 @@ fn arrival(
         jobs: JobRange { first, count },
         name: table.read("name", |it| it.name("name"))?,
         user: table.require("user")?.name("user name")?,
-        queue: table.read("queue", |it| Ok(it.text()?.into_owned()))?,
+        queue: table.read("queue", |it| {
+            it.parse(|path| name::check_queue(path).map(|()| path.to_owned()))
+        })?,
         app: table.read("app", |it| it.name("app name"))?.unwrap_or_else(|| "default".to_owned()),
         request,
         priority: table.read("priority", |it| it.parse(priority))?.unwrap_or(0),

@@ -8,6 +8,7 @@ use apportion_engine::{
     TooManyResources, names,
 };
 use apportion_notation::explain;
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -192,6 +193,10 @@ impl<'a> Simulation<'a> {
             arrival.queue.as_deref().unwrap_or(self.engine.policy().default_queue(&identity));
         let owner =
             Owner { queue: queue.to_owned(), user: identity.user, app: arrival.app.clone() };
+        if !owner.queue.is_empty() && !self.engine.policy().has_queue(&owner.queue) {
+            let unknown = explain::unknown_queue(&owner.queue, self.engine.policy());
+            self.warnings.push(format!("a queue has the default settings, since {unknown}"));
+        }
         let refusal = match self.engine.check(&owner.queue, &arrival.request) {
             Err(refusal) => Some(explain::refusal(&refusal)),
             Ok(()) if arrival.after.iter().any(|&it| self.to_succeed[it].is_none()) => {
@@ -335,7 +340,7 @@ impl<'a> Simulation<'a> {
             shares: self.engine.shares(self.now),
             summary: self.ledger.summary(),
             jobs: self.ledger.jobs,
-            warnings: self.warnings,
+            warnings: self.warnings.into_iter().unique().collect(),
             unmet: self.unmet,
         }
     }

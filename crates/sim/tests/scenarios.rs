@@ -108,6 +108,16 @@ fn scaling_guarantees_down_is_said() {
 }
 
 #[test]
+fn a_queue_that_the_policy_lacks_has_the_defaults_and_is_warned_of() {
+    let text = "nodes = [{ cpu = 4 }]
+        policy.queue.lab.guarantee = { cpu = 3 }
+        jobs = [{ user = 'bob', queue = 'lba', cpu = 1, runtime = '1s' }]";
+    let scenario = scenario(text).unwrap();
+    let report = run(&scenario, |_| {}).unwrap();
+    assert!(report.summary.jobs == 1 && report.warnings[0].contains("did you mean `lab`?"));
+}
+
+#[test]
 fn a_small_use_is_recorded_however_often_the_books_are_updated() {
     let usage = |tick: &str| {
         let text = format!(
@@ -198,7 +208,6 @@ fn a_bad_scenario_is_refused_at_its_place() {
         ("jobs = [{ user = 'bob', cpu = -1, runtime = '1s' }]", "negative"),
         ("jobs = [{ user = 'bob', cpu = 1, runtime = 60 }]", "needs a unit"),
         ("jobs = [{ user = 'bob', cpu = 1, runtime = '1s', count = 9999999999999 }]", "a billion"),
-        ("jobs = [{ user = 'bob', cpu = 1, runtime = '1s', queue = 'lab' }]", "no queue `lab`"),
         ("jobs = [{ user = 'a/b', cpu = 1, runtime = '1s' }]", "may not contain '/'"),
         ("[jobs]\nuser = 'bob'", "write [[jobs]]"),
         ("events = [{ at = '1s', cancel = 'job' }]", "no earlier [[jobs]]"),

@@ -56,7 +56,10 @@ pub(crate) fn policy(connect: impl Fn() -> Result<Connection>, command: Policy) 
             let document = files::document(&file)?;
             warn(&connect()?.apply_policy(document.name.clone(), document.text.clone())?);
             warn(&unknown_groups(&policy::read(&document, &Amounts::new())?));
-            say("the policy is in force");
+            say(match document.text.trim() {
+                "" => "warning: the file is empty, so the defaults are now in force",
+                _ => "the policy is in force",
+            });
             Ok(())
         }
         Policy::Show(format) => {

@@ -14,10 +14,27 @@ const MOST_QUEUES: usize = 10_000;
 
 /// Reads a policy file. `capacity` serves only to show an ambiguous percentage in amounts.
 pub fn read(document: &Document, capacity: &Amounts) -> Result<Policy, Diagnostic> {
-    document.read(|value| from_value(value, capacity))
+    document.read(|value| {
+        let policy = from_value(value, capacity)?;
+        let queues = value.entries()?.into_iter().find(|entry| entry.key == "queue");
+        for (queue, entry) in
+            policy.queues.iter().zip(queues.map_or(Ok(Vec::new()), |it| it.entries())?)
+        {
+            if queue.guarantee != Limit::default() && policy.members(&queue.path).is_none() {
+                return Err(entry
+                    .key_problem(format!(
+                        "queue `{}` has a guarantee, so it needs `members`",
+                        queue.path
+                    ))
+                    .help(r#"add members = ["@group", "user"], or ["*"] to let anyone use it"#));
+            }
+        }
+        Ok(policy)
+    })
 }
 
-/// Reads a policy that is a table within another file.
+/// Reads a policy that is a table within a scenario. Any job there may use any queue, so a
+/// guarantee needs no members.
 pub fn from_value(value: &Value, capacity: &Amounts) -> Result<Policy, Problem> {
     let keys =
         ["measure", "admins", "order", "history", "reclaim", "backfill", "cycle", "queue", "user"];
@@ -45,18 +62,6 @@ pub fn from_value(value: &Value, capacity: &Amounts) -> Result<Policy, Problem> 
     }
     for entry in &entries {
         policy.queues.push(queue(entry, &mut limits)?);
-    }
-    for (queue, entry) in policy.queues.iter().zip(&entries) {
-        if queue.guarantee != Limit::default() && policy.members(&queue.path).is_none() {
-            return Err(entry
-                .key_problem(format!(
-                    "queue `{}` has a guarantee, so it needs `members`",
-                    queue.path
-                ))
-                .help(
-                    r#"add members = ["@group", "user"], or ["*"] to let anyone use the guarantee"#,
-                ));
-        }
     }
     limit::check_bases(&limits, &policy, capacity)?;
     Ok(policy)
