@@ -142,6 +142,10 @@ impl Hierarchy {
             for (controller, _) in [("+memory", memory), ("+cpu", cpu)].iter().filter(|it| *it.1) {
                 write(folder, "cgroup.subtree_control", controller)?;
             }
+            // A job's booking is protected only as far as its parent's is.
+            if *memory {
+                write(folder, "memory.low", "max")?;
+            }
         }
         Ok(())
     }
@@ -170,7 +174,8 @@ impl Hierarchy {
                 if *memory && memory_is_limit {
                     write(folder, "memory.max", bytes)?;
                     optional(write(folder, "memory.swap.max", 0))?;
-                } else if *memory {
+                }
+                if *memory {
                     write(folder, "memory.low", bytes)?;
                 }
                 let weight = (millicpus / 100).clamp(1, 10_000);

@@ -183,6 +183,8 @@ impl Engine {
                 node.claimants.push((job, part.amounts.clone()));
             });
             self.allocations.claims_to_check.insert(part.node);
+            // With its GPUs spoken for, what was kept for them is free.
+            self.cluster.mark_promising(part.node);
         }
         self.tree.update(allocation.app, |member| member.pledged += &allocation.total);
         self.allocations.claims.insert((allocation.shape, job));

@@ -162,6 +162,7 @@ impl Engine {
         let shape = self.shapes.acquire(&submission.request, &mut self.cluster)?;
         let app = self.tree.enter_app(&submission.owner, &self.policy);
         self.tree[app].submissions += 1;
+        self.upkeep.reclaimed.clear();
         for &jobs in &submission.after {
             self.dependencies.add(submission.jobs.first, jobs);
         }
@@ -311,6 +312,7 @@ impl Engine {
 
     /// Tells the dependants of jobs that have ended. A loop, since a chain can be very long.
     fn conclude(&mut self, id: BatchId, ended: &[JobRange], succeeded: bool) {
+        self.upkeep.reclaimed.clear();
         let mut dependants = self.take_dependants(id, ended, succeeded);
         while let Some((dependant, awaited)) = dependants.pop() {
             let Some(id) = self.backlog.batch_of(dependant) else { continue };

@@ -186,6 +186,11 @@ impl<'a> Claimant<'a> {
         // Those whom a job overtook for its age would evict it at once, and it would starve anyway.
         let fair = || {
             !victim.overtook
+                && !self
+                    .engine
+                    .upkeep
+                    .reclaimed
+                    .contains(&(victim.app, self.lineage[self.lineage.len() - 1]))
                 && self.stays_behind(self.lineage[depth], owners[0], &left(owners[0]), kind)
                 && proportionate()
                 && !owners.iter().any(left_short)

@@ -60,7 +60,10 @@ impl Engine {
         if parts.len() < shape.request.nodes as usize {
             return false;
         }
-        parts.iter().for_each(|part| self.reservations.note_taken(part, end, None));
+        for part in &parts {
+            self.reservations.note_taken(part, end, None);
+            self.reservations.revisit(part.node);
+        }
         self.abandon_claim(job);
         self.allocate(batch, job, parts);
         self.start(job);

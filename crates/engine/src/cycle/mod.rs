@@ -85,7 +85,12 @@ impl Engine {
 
         if let Means::Reclaim(victims) | Means::CallIn(victims) = &means {
             let loan = matches!(means, Means::CallIn(_));
-            victims.iter().for_each(|&victim| self.evict(victim, job, loan));
+            for &victim in victims {
+                self.upkeep
+                    .reclaimed
+                    .extend((!loan).then(|| (app, self.allocations.by_job[&victim].app)));
+                self.evict(victim, job, loan);
+            }
         }
         let headroom = self.headroom(app, |member, resource| member.standing.get(resource));
         assert!(headroom.admits(&total_of(&parts)), "job {job} would pass a maximum");
@@ -94,8 +99,9 @@ impl Engine {
         let occupied = parts
             .iter()
             .flat_map(|it| self.reservations.delayed(it.node, &it.amounts, Time::NEVER));
-        let in_room_of =
-            lender.or(occupied.map(|booking| booking.holder).next().filter(|_| starts_now));
+        // A claim stays open to later claims, unless a chain of them could starve an aged holder.
+        let counts = |holder: &JobId| starts_now || self.reservations.aged.contains(holder);
+        let in_room_of = lender.or(occupied.map(|booking| booking.holder).find(counts));
         parts.iter().for_each(|part| self.reservations.note_taken(part, end, lender));
 
         for part in &parts {

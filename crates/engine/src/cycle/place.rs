@@ -92,6 +92,8 @@ impl Engine {
             let served = self.serve(batch);
             if served != Served::No {
                 self.allocation_mut(job).aged = true;
+            } else {
+                self.reservations.aged.push(job);
             }
             freed_room |= served == Served::AndFreedRoom;
         }

@@ -11,7 +11,7 @@ use super::paper::Paper;
 use super::{Decision, Means};
 use crate::allocation::{Part, Parts, Phase, total_of};
 use crate::backlog::BatchId;
-use crate::cluster::{Cluster, NodeId};
+use crate::cluster::{Cluster, NodeId, Term};
 use crate::engine::Engine;
 use crate::job::JobId;
 use crate::resources::{ResourceId, Resources};
@@ -48,6 +48,8 @@ struct Reservation {
 pub(crate) struct Reservations {
     current: Vec<Reservation>,
     planned: usize,
+    /// The holders that have theirs for their age.
+    pub(super) aged: Vec<JobId>,
     bookings: FxHashMap<NodeId, SmallVec<[Booking; 1]>>,
     /// Where room has been gathering, which a new plan should not forget.
     former_nodes: Vec<NodeId>,
@@ -115,6 +117,7 @@ impl Reservations {
         }
         self.to_revisit.clear();
         self.bookings.clear();
+        self.aged.clear();
         self.planned = 0;
     }
 }
@@ -201,7 +204,7 @@ impl Engine {
         ready.retain(|&(time, ..)| time <= start);
         ready.sort_by_key(|&(time, ..)| std::cmp::Reverse(time));
 
-        let end = crate::cluster::Term::new(start, shape.request.time_limit).end(start);
+        let end = Term::new(start, shape.request.time_limit).end(start);
         let book = |&(_, _, node): &(Time, bool, NodeId)| {
             let by_then = self.rooms_to_come(node, holder).take_while(|(time, _)| *time <= start);
             let (_, room) = by_then.last().expect("the first room is the present one");
@@ -238,7 +241,7 @@ impl Engine {
     }
 
     /// A node's room now, and after each planned departure. The holder's loans count as gone,
-    /// and earlier reservations as already running.
+    /// and claimants and earlier reservations as already running.
     fn rooms_to_come(&self, id: NodeId, holder: JobId) -> impl Iterator<Item = (Time, Resources)> {
         let node = &self.cluster[id];
         let loans = self.allocations.loans.get(&holder);
@@ -255,13 +258,19 @@ impl Engine {
                 .for_each(|(_, it)| used -= &it.amounts);
         }
         let bookings = self.reservations.bookings.get(&id).into_iter().flatten();
-        let bookings = bookings.map(|it| (it.end, &it.need)).sorted_by_key(|&(end, _)| end);
+        let bookings = bookings.map(|it| (it.end, &it.need));
         bookings.clone().for_each(|(_, need)| used += need);
+        let claims = node.claimants.iter().map(|(job, need)| {
+            let limit = self.shapes[self.allocations.by_job[job].shape].request.time_limit;
+            let start = self.now + self.policy.reclaim.grace;
+            (if lent(*job) { start } else { Term::new(start, limit).end(start) }, need)
+        });
+        let expected = bookings.chain(claims).sorted_by_key(|&(end, _)| end);
 
         let capacity = &self.cluster.class_of(id).capacity;
         let staying = node.departures(self.now).filter(move |&(_, job, _)| stays(job));
         let departures =
-            staying.map(|(end, _, part)| (end, part)).merge_by(bookings, |a, b| a.0 <= b.0);
+            staying.map(|(end, _, part)| (end, part)).merge_by(expected, |a, b| a.0 <= b.0);
         [(self.now, capacity.minus(&used))].into_iter().chain(departures.map(move |(end, part)| {
             used -= part;
             (end, capacity.minus(&used))

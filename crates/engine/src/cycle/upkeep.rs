@@ -1,5 +1,6 @@
 //! Keeps what is derived from the whole tree (limits, usage and dues) as fresh as it must be.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -39,6 +40,9 @@ pub(crate) struct Upkeep {
     ranks_are_void: bool,
     /// Counts walks of placement, to stamp what holds for only one.
     pub(super) round: u64,
+    /// Which app has reclaimed from which since work last arrived or ended. With several
+    /// resources each can seem above its due to the other, so there is no taking back until then.
+    pub(crate) reclaimed: BTreeSet<(MemberId, MemberId)>,
     /// During reclaim: what this cycle has placed for each member, and has yet to launch.
     pub(super) just_placed: FxHashMap<MemberId, Resources>,
 }
@@ -46,6 +50,7 @@ pub(crate) struct Upkeep {
 impl Upkeep {
     pub(crate) fn unsettle(&mut self) {
         (self.unsettled, self.changed) = (true, true);
+        self.reclaimed.clear();
     }
 }
 

@@ -17,9 +17,11 @@ use crate::world::{
     random_policy, vary_settings,
 };
 
+const ONCE_FAILED: [u64; 6] = [118, 455, 787, 1065, 2599, 5595];
+
 fn for_each_case(property: impl Fn(&mut Rng)) {
     let cases = std::env::var("PROMISE_CASES").map_or(100, |count| count.parse().unwrap());
-    for case in 0..cases {
+    for case in (0..cases).chain(ONCE_FAILED) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| property(&mut Rng::with_seed(case)))) {
             eprintln!("the property failed in case {case}");
             resume_unwind(panic);
