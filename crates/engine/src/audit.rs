@@ -108,7 +108,7 @@ impl Engine {
         }
         let firsts = groups
             .iter()
-            .filter_map(|(key, (_, ranks))| Some((key.0, key.1, *ranks.iter().min()?)));
+            .filter_map(|(key, (_, ranks))| Some((key.0, key.1, ranks.iter().min()?.1)));
         assert_eq!(self.order.audit(&self.tree), firsts.collect());
         assert_eq!(self.backlog.groups.len(), groups.len());
         for (&(app, shape_id), (offered, _)) in &groups {

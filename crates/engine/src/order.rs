@@ -3,6 +3,8 @@
 //! Each kind of job has its own copy of the tree, made of *lanes*, with only the members that
 //! wait for that kind. A member can be at its due in CPUs and under it in GPUs, so it has a rank
 //! for each kind; and when no GPU is free, all GPU work is passed over at once.
+//!
+//! A subtree that is first-in, first-out throughout has one lane, in which all its work stands by age.
 
 use std::cell::Cell;
 use std::cmp::Reverse;
@@ -13,6 +15,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use smallvec::SmallVec;
 
 use crate::job::JobId;
+use crate::policy::OrderBy;
 use crate::resources::{ResourceSet, Resources};
 use crate::shapes::{ShapeId, Shapes};
 use crate::table::{Id, Table, define_id};
@@ -72,11 +75,18 @@ struct Lane {
     parent: Option<LaneId>,
     rank: Rank,
     children: BTreeSet<(Rank, LaneId)>,
-    /// In an app: each waiting shape, by its first submission.
-    shapes: BTreeMap<JobRank, ShapeId>,
+    order: OrderBy,
+    /// Each waiting shape of each app whose work stands here, by its first submission.
+    shapes: BTreeMap<JobRank, (MemberId, ShapeId)>,
     /// How far the walk numbered `walk` has got. Serving a member only ever moves it back, so
     /// what lies before the cursor stays passed.
     cursor: Cell<Cursor>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Place<'a> {
+    OfMember(&'a Rank),
+    OfJob(JobRank),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -125,12 +135,20 @@ impl Order {
         if from == to {
             return;
         }
-        let lane = self.open(tree, app, kind);
-        let shapes = &mut self.lanes[lane].shapes;
+        let line = tree.line_of(app);
+        // A user's priorities must not move their jobs past anyone else's.
+        let place =
+            |(priority, job): JobRank| (if line.is_some() { Reverse(0) } else { priority }, job);
+        let (from, to) = (from.map(place), to.map(place));
+        let lane = self.open(tree, line.unwrap_or(app), kind);
+        let Lane { shapes, cursor, .. } = &mut self.lanes[lane];
         if let Some(from) = from {
             shapes.remove(&from);
         }
-        shapes.extend(to.map(|to| (to, shape)));
+        shapes.extend(to.map(|to| (to, (app, shape))));
+        if to.is_some() && to <= cursor.get().job {
+            cursor.set(Cursor::default());
+        }
         self.close_if_empty(lane);
     }
 
@@ -145,7 +163,14 @@ impl Order {
         let parent = tree[member].parent.map(|parent| self.open(tree, parent, kind));
         let rank = Rank::of(tree, member, kind);
         let (children, shapes, cursor) = Default::default();
-        let lane = self.lanes.insert(Lane { parent, rank, children, shapes, cursor });
+        let lane = self.lanes.insert(Lane {
+            parent,
+            rank,
+            order: tree[member].order,
+            children,
+            shapes,
+            cursor,
+        });
         if self.by_member.len() <= member.index() {
             self.by_member.resize(member.index() + 1, SmallVec::new());
         }
@@ -196,7 +221,8 @@ impl Order {
     }
 
     fn least_next(&self, lane: LaneId, shapes: &Shapes) -> Option<Resources> {
-        let own = self.lanes[lane].shapes.values().next().map(|&shape| shapes[shape].least.clone());
+        let own =
+            self.lanes[lane].shapes.values().next().map(|&(_, shape)| shapes[shape].least.clone());
         let below =
             self.lanes[lane].children.iter().filter_map(|&(_, it)| self.least_next(it, shapes));
         own.into_iter().chain(below).reduce(|a, b| a.zip(&b, u64::min))
@@ -212,7 +238,7 @@ impl Order {
         let roots = self.lanes_of(ROOT).iter();
         let roots = roots.filter(|&&(kind, lane)| !sieve.skips_member(self.lanes[lane].rank, kind));
         let firsts = roots.filter_map(|&(kind, lane)| self.first_in(lane, kind, sieve));
-        firsts.min_by(|a, b| self.ranks(a).cmp(&self.ranks(b)).then(a.job.cmp(&b.job)))
+        firsts.min_by(|a, b| self.places(a).cmp(&self.places(b)))
     }
 
     pub(crate) fn pass(&self, stop: Stop) {
@@ -230,12 +256,21 @@ impl Order {
             cursor = Cursor { walk: self.walk, ..Cursor::default() };
         }
         let mut first = None;
-        for (&job, &shape) in lane.shapes.range(after(cursor.job)) {
+        for (&job, &(app, shape)) in lane.shapes.range(after(cursor.job)) {
             if !sieve.skips_shape(shape) {
-                first = Some(Stop { app: lane.rank.member, shape, lane: id, job });
+                first = Some(Stop { app, shape, lane: id, job });
                 break;
             }
             cursor.job = Some(job);
+        }
+        if lane.order == OrderBy::Fifo {
+            lane.cursor.set(cursor);
+            let children =
+                lane.children.iter().filter(|&&(rank, _)| !sieve.skips_member(rank, kind));
+            let below = children
+                .filter_map(|&(_, it)| Some((self.oldest(it), self.first_in(it, kind, sieve)?)));
+            let own = first.map(|stop| (Some(stop.job.1), stop));
+            return below.chain(own).min_by_key(|&(oldest, _)| oldest).map(|(_, stop)| stop);
         }
         for &(rank, child) in lane.children.range(after(cursor.child)) {
             if !sieve.skips_member(rank, kind) {
@@ -250,17 +285,32 @@ impl Order {
         first
     }
 
-    /// From the top down, the root left out.
-    fn ranks(&self, stop: &Stop) -> SmallVec<[&Rank; 8]> {
-        let lanes = std::iter::successors(Some(stop.lane), |&lane| self.lanes[lane].parent);
-        let mut ranks: SmallVec<_> = lanes.map(|lane| &self.lanes[lane].rank).collect();
-        ranks.pop();
-        ranks.reverse();
-        ranks
+    /// Takes time in proportion to the subtree, but only a fair queue in a FIFO one needs it.
+    fn oldest(&self, lane: LaneId) -> Option<JobId> {
+        let Lane { shapes, children, .. } = &self.lanes[lane];
+        let below = children.iter().filter_map(|&(_, child)| self.oldest(child));
+        shapes.keys().map(|&(_, job)| job).chain(below).min()
+    }
+
+    /// Where it stands among its siblings at each level, from the top down.
+    fn places(&self, stop: &Stop) -> SmallVec<[Place<'_>; 8]> {
+        let mut places = SmallVec::from_elem(Place::OfJob(stop.job), 1);
+        let mut lane = stop.lane;
+        while let Some(parent) = self.lanes[lane].parent {
+            places.push(match self.lanes[parent].order {
+                OrderBy::Fair => Place::OfMember(&self.lanes[lane].rank),
+                OrderBy::Fifo => {
+                    Place::OfJob((Reverse(0), self.oldest(lane).unwrap_or(stop.job.1)))
+                }
+            });
+            lane = parent;
+        }
+        places.reverse();
+        places
     }
 
     /// Checks every rank against a fresh one, and returns the waiting shapes.
-    pub(crate) fn audit(&self, tree: &Tree) -> BTreeSet<(MemberId, ShapeId, JobRank)> {
+    pub(crate) fn audit(&self, tree: &Tree) -> BTreeSet<(MemberId, ShapeId, JobId)> {
         for &(kind, id) in self.by_member.iter().flatten() {
             let lane = &self.lanes[id];
             assert!(!lane.shapes.is_empty() || !lane.children.is_empty(), "an empty lane is open");
@@ -271,7 +321,7 @@ impl Order {
         }
         let lanes = self.lanes.iter().map(|(_, lane)| lane);
         lanes
-            .flat_map(|it| it.shapes.iter().map(|(&job, &shape)| (it.rank.member, shape, job)))
+            .flat_map(|it| it.shapes.iter().map(|(&(_, job), &(app, shape))| (app, shape, job)))
             .collect()
     }
 }

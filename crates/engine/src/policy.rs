@@ -12,8 +12,12 @@ pub struct Policy {
     pub measure: Measure,
     /// Who may act on others' jobs and on the policy.
     pub admins: Vec<Principal>,
+    /// How siblings are ordered, where no queue says otherwise.
+    pub order: OrderBy,
     /// How fast past usage fades. With none, no history is kept.
     pub half_life: Option<Duration>,
+    /// What usage is a fraction of.
+    pub usage_base: UsageBase,
     /// How borrowed share comes back.
     pub reclaim: Reclaim,
     /// How large jobs get room.
@@ -29,7 +33,9 @@ impl Default for Policy {
         Self {
             measure: Measure::Dominant,
             admins: Vec::new(),
+            order: OrderBy::Fair,
             half_life: Some(DAY),
+            usage_base: UsageBase::Capacity,
             reclaim: Reclaim {
                 after: Some(Duration::from_secs(120)),
                 grace: Duration::from_secs(30),
@@ -49,6 +55,25 @@ pub enum Measure {
     Dominant,
     /// One resource alone.
     Resource(String),
+}
+
+/// How siblings are ordered. It changes the sequence, and not the dues.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OrderBy {
+    /// The least served first.
+    #[default]
+    Fair,
+    /// Whoever has the oldest waiting job first. Nothing is reclaimed between them.
+    Fifo,
+}
+
+/// What usage is a fraction of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UsageBase {
+    /// What the cluster could have delivered, so that using an idle cluster costs little.
+    Capacity,
+    /// What it did deliver, so that a lone user always reads 100%.
+    Delivered,
 }
 
 /// How borrowed share comes back.
@@ -82,6 +107,8 @@ pub struct Queue {
     pub guarantee: Limit,
     /// The most it may hold.
     pub max: Limit,
+    /// How its children are ordered. With none, as its parent's are.
+    pub order: Option<OrderBy>,
     /// Who may use it. With none, whoever may use its parent.
     pub members: Option<Vec<Principal>>,
 }
@@ -90,7 +117,7 @@ impl Queue {
     /// A queue with the defaults.
     pub fn new(path: impl Into<String>) -> Self {
         let (guarantee, max) = Default::default();
-        Self { path: path.into(), weight: 1.0, guarantee, max, members: None }
+        Self { path: path.into(), weight: 1.0, guarantee, max, order: None, members: None }
     }
 
     /// The paths from this one up to the top, the root left out.
@@ -196,6 +223,16 @@ impl Policy {
     /// The members of a queue: its own, or else those of the nearest parent that has any.
     pub fn members(&self, path: &str) -> Option<&[Principal]> {
         Queue::lineage(path).find_map(|path| self.queue(path)?.members.as_deref())
+    }
+
+    /// How the children of a queue are ordered.
+    pub fn order_in(&self, path: &str) -> OrderBy {
+        Queue::lineage(path).find_map(|path| self.queue(path)?.order).unwrap_or(self.order)
+    }
+
+    /// Whether every job simply waits its turn, so that nothing depends on dues.
+    pub(crate) fn is_plain_fifo(&self) -> bool {
+        self.order == OrderBy::Fifo && self.queues.iter().all(|it| it.order != Some(OrderBy::Fair))
     }
 
     /// The queue for a job that names none: the first that names its user or one of their groups,

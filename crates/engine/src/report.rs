@@ -95,7 +95,7 @@ impl Engine {
                 due: catalog.named(&due),
                 held_share: scale.share_of(&member.held),
                 due_share: scale.share(|resource| due.get(resource)),
-                usage: self.usage_of(id, &self.capacity_meter.average).min(1.0),
+                usage: self.usage_of(id, &self.recorded_history()).min(1.0),
             });
             shares[row].waiting = self.report_children(id, dues, shares);
             waiting += shares[row].waiting;

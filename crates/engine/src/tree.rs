@@ -10,7 +10,7 @@ use crate::dues::Due;
 use crate::history::Meter;
 use crate::job::Owner;
 use crate::limits::Limits;
-use crate::policy::Policy;
+use crate::policy::{OrderBy, Policy};
 use crate::resources::{Catalog, Ceiling, Fluid, ResourceId, ResourceSet, Resources};
 use crate::table::{Table, define_id};
 use crate::time::Time;
@@ -61,6 +61,8 @@ pub(crate) struct Member {
 
     /// Whether the policy has this queue. One that it dropped stays until its jobs have ended.
     pub(crate) listed: bool,
+    /// How its children are ordered.
+    pub(crate) order: OrderBy,
     pub(crate) weight: f64,
     pub(crate) guarantee: Resources,
     pub(crate) max: Ceiling,
@@ -101,6 +103,7 @@ impl Member {
             active: BTreeSet::new(),
             submissions: 0,
             listed: false,
+            order: OrderBy::Fair,
             weight,
             guarantee: Resources::default(),
             max: Ceiling::default(),
@@ -268,6 +271,7 @@ impl Tree {
             }
             let weight = weight_of_user_or_app(&step, policy);
             let child = self.members.insert(Member::new(step.clone(), Some(parent), weight));
+            self[child].order = self[parent].order;
             self[parent].children.insert(step, child);
             child
         })
@@ -298,6 +302,24 @@ impl Tree {
             let queue = self.enter(queue_steps(&settings.path), policy);
             self[queue].weight = settings.weight.max(LEAST_WEIGHT);
         }
+    }
+
+    /// Gives `member` and all below it the order that the policy states. Returns whether any changed.
+    pub(crate) fn set_orders(&mut self, member: MemberId, policy: &Policy) -> bool {
+        let order = match (self[member].role, self[member].parent) {
+            (Role::User | Role::App, Some(parent)) => self[parent].order,
+            _ => policy.order_in(&self.path(member)),
+        };
+        let children: Vec<_> = self[member].children.values().copied().collect();
+        let changed = std::mem::replace(&mut self[member].order, order) != order;
+        children
+            .into_iter()
+            .fold(changed, |changed, child| self.set_orders(child, policy) | changed)
+    }
+
+    /// The highest member in which an app's jobs stand in one line with all others, by age alone.
+    pub(crate) fn line_of(&self, app: MemberId) -> Option<MemberId> {
+        self.ancestors(app).take_while(|&member| self[member].order == OrderBy::Fifo).last()
     }
 
     /// Applies `change` to an app and everything above it.

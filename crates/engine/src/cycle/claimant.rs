@@ -5,9 +5,10 @@ use crate::dues::Weights;
 use crate::engine::Engine;
 use crate::job::JobId;
 use crate::order::sortable;
+use crate::policy::OrderBy;
 use crate::resources::{ResourceSet, Resources};
 use crate::shapes::ShapeId;
-use crate::tree::{Lineage, MemberId, Role};
+use crate::tree::{Lineage, MemberId, ROOT, Role};
 
 /// A waiting job's standing as a claimant, were it to be booked `total`.
 pub(super) struct Claimant<'a> {
@@ -17,7 +18,7 @@ pub(super) struct Claimant<'a> {
     total: Resources,
     /// From this depth down, its owners stay within their dues. So it may take only from jobs
     /// that share at least this much of its lineage.
-    pub(super) reach: usize,
+    reach: usize,
 }
 
 /// What the tests need to know of a running job.
@@ -59,6 +60,12 @@ impl<'a> Claimant<'a> {
         };
         let reach = lineage.len() - lineage.iter().rev().take_while(within_due).count();
         (reach < lineage.len()).then_some(Self { engine, lineage, kind, total, reach })
+    }
+
+    /// Whether it may take from the siblings of its owner at `depth`.
+    pub(super) fn may_take_at(&self, depth: usize) -> bool {
+        let parent = depth.checked_sub(1).map_or(ROOT, |above| self.lineage[above]);
+        depth >= self.reach && self.engine.tree[parent].order == OrderBy::Fair
     }
 
     fn user(&self) -> MemberId {
@@ -164,7 +171,7 @@ impl<'a> Claimant<'a> {
         let tree = &self.engine.tree;
         let owners = tree.lineage(victim.app);
         let depth = owners.iter().zip(&self.lineage).take_while(|(a, b)| a == b).count();
-        if depth < self.reach || depth == self.lineage.len() {
+        if depth == self.lineage.len() || !self.may_take_at(depth) {
             return ResourceSet::default();
         }
         let (owners, kind) = (&owners[depth..], victim.total.kind());

@@ -230,7 +230,7 @@ impl Search<'_, '_> {
         }
         let rivals_matter = depth.is_none_or(|depth| {
             let most_left = || self.donors.most_left(donor, self.claimant.engine, self.paper);
-            depth >= self.claimant.reach
+            self.claimant.may_take_at(depth)
                 && (!self.donors.doubtful.get() || self.claimant.might_outrank(depth, most_left()))
         });
         let own = depth.map(|depth| (self.claimant.lineage[depth], depth + 1));

@@ -77,7 +77,9 @@ impl Engine {
 
     /// Jobs that have gone unserved for `backfill.age` come first, oldest first.
     fn serve_aged(&mut self) -> bool {
-        let Some(age) = self.policy.backfill.age else { return false };
+        let Some(age) = self.policy.backfill.age.filter(|_| !self.upkeep.plain_fifo) else {
+            return false;
+        };
         let (mut passed, mut freed_room) = (None, false);
         while self.is_reserving()
             && let Some((since, first)) = self.ageing.next_after(passed)
@@ -176,7 +178,8 @@ impl Engine {
     /// A loan ends in an eviction, so it is not for protected jobs, nor where nothing is evicted.
     pub(super) fn may_borrow(&self, shape: &Shape) -> bool {
         let request = &shape.request;
-        request.time_limit.is_none() && !request.protected && self.policy.reclaim.after.is_some()
+        let evicts = self.policy.reclaim.after.is_some() && !self.upkeep.plain_fifo;
+        request.time_limit.is_none() && !request.protected && evicts
     }
 
     /// False only if a search would fail.

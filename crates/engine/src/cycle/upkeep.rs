@@ -9,7 +9,8 @@ use crate::dues::{Due, Weights};
 use crate::engine::Engine;
 use crate::history::{self, faded};
 use crate::limits::Limits;
-use crate::policy::Measure;
+use crate::order::Order;
+use crate::policy::{Measure, UsageBase};
 use crate::resources::{Ceiling, Fluid, ResourceId, Resources};
 use crate::time::Time;
 use crate::tree::{MemberId, ROOT, Scale};
@@ -31,6 +32,8 @@ pub(crate) struct Upkeep {
     pub(crate) limits: Limits,
     pub(crate) limits_with_every_node: Limits,
     pub(crate) max_protected: Ceiling,
+    /// Every job waits its turn, so nothing ages, is lent or is reclaimed, and dues are not needed.
+    pub(super) plain_fifo: bool,
     next_usage_refresh: Time,
     /// History scales down some weight.
     penalised: bool,
@@ -114,6 +117,14 @@ impl Engine {
         }
         let limits = self.policy.limits(&catalog.named(&self.cluster.capacity));
         self.tree.configure(&self.policy, &limits, catalog);
+        if self.tree.set_orders(ROOT, &self.policy) {
+            self.order = Order::default();
+            for (&(app, shape), group) in &self.backlog.groups {
+                let first = group.batches.keys().next().copied();
+                self.order.shift(&self.tree, (app, shape, self.shapes[shape].kind), None, first);
+            }
+        }
+        self.upkeep.plain_fifo = self.policy.is_plain_fifo();
         self.upkeep.max_protected = catalog.dense(&limits.max_protected);
         self.upkeep.limits = limits;
         self.upkeep.limits_with_every_node = self.policy.limits(&catalog.named(&every_node));
@@ -122,9 +133,18 @@ impl Engine {
     /// Decayed capacity, as if the cluster had been this size since long before records began.
     /// Against this, a minute's use of a new cluster is next to nothing.
     fn full_history(&self) -> Fluid {
-        let mut capacity = self.cluster.capacity.fluid().scaled(self.unrecorded);
-        capacity += &self.capacity_meter.average;
-        capacity
+        let mut base = self.cluster.capacity.fluid().scaled(self.unrecorded);
+        base += &self.recorded_history();
+        base
+    }
+
+    /// What usage is a fraction of, since records began.
+    pub(crate) fn recorded_history(&self) -> Fluid {
+        let root = &self.tree[ROOT];
+        match self.policy.usage_base {
+            UsageBase::Capacity => self.capacity_meter.average.clone(),
+            UsageBase::Delivered => root.meter.reading(self.now, &root.held, self.policy.half_life),
+        }
     }
 
     /// The largest fraction of `capacity` that a member's decayed holdings come to.
@@ -151,7 +171,7 @@ impl Engine {
 
     /// Returns whether dues now reflect every change, as reclaim needs them to.
     pub(super) fn refresh_dues(&mut self) -> bool {
-        if self.order.is_empty() {
+        if self.order.is_empty() || self.upkeep.plain_fifo {
             return false;
         }
         let members = self.tree.active_members;

@@ -14,7 +14,7 @@ use fastrand::Rng;
 
 use crate::world::{
     GIB, Job, Step, World, cpus, minutes, mixed_nodes, mixed_request, node, path_of, random_owner,
-    random_policy, vary_settings,
+    random_policy, vary_orders, vary_settings,
 };
 
 const ONCE_FAILED: [u64; 6] = [118, 455, 787, 1065, 2599, 5595];
@@ -182,6 +182,7 @@ fn more_jobs_and_more_apps_buy_nothing() {
 fn a_job_that_fits_is_never_left_waiting() {
     for_each_case(|random| {
         let mut policy = random_policy(random, false);
+        vary_orders(&mut policy, random);
         (policy.backfill.reservations, policy.reclaim.after) = (0, None);
         let nodes = (0..random.usize(1..30)).map(|name| node(name, 8 << random.u8(..2), 32, 0));
         let mut world = World::new(policy, nodes.collect());
@@ -356,7 +357,11 @@ fn storm(random: &mut Rng) -> World {
             (2, Some(jobs)) => drop(world.engine.release(world.now, jobs)),
             (3, _) => world.lose_node(&node.name),
             (4 | 5, _) => drop(world.engine.set_node(world.now, &node)),
-            (6, _) => world.engine.set_policy(world.now, random_policy(random, true)),
+            (6, _) => {
+                let mut policy = random_policy(random, true);
+                vary_orders(&mut policy, random);
+                world.engine.set_policy(world.now, policy);
+            }
             _ => {
                 let (owner, request) =
                     (random_owner(random, world.engine.policy()), mixed_request(random));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use apportion_engine::{
     Amounts, Base, Bound, Effect, Engine, Eviction, JobId, JobRange, Limit, Measure, NodeSpec,
-    Outcome, Owner, Percentage, Policy, Queue, Request, Share, Submission, Time,
+    OrderBy, Outcome, Owner, Percentage, Policy, Queue, Request, Share, Submission, Time,
 };
 use fastrand::Rng;
 
@@ -82,6 +82,12 @@ pub(crate) fn vary_settings(policy: &mut Policy, random: &mut Rng) {
     if random.u8(..5) == 0 {
         policy.measure = Measure::Resource("memory".to_owned());
     }
+}
+
+pub(crate) fn vary_orders(policy: &mut Policy, random: &mut Rng) {
+    let orders = [None, Some(OrderBy::Fair), Some(OrderBy::Fifo)];
+    policy.order = orders[random.usize(..3)].unwrap_or_default();
+    policy.queues.iter_mut().for_each(|queue| queue.order = orders[random.usize(..3)]);
 }
 
 pub(crate) fn random_owner(random: &mut Rng, policy: &Policy) -> Owner {

@@ -2,7 +2,7 @@
 
 mod limit;
 
-use apportion_engine::{Amounts, Limit, Measure, Policy, Principal, Queue};
+use apportion_engine::{Amounts, Limit, Measure, OrderBy, Policy, Principal, Queue, UsageBase};
 
 use self::limit::{Purpose, Written};
 use crate::document::{Diagnostic, Document, Problem, Table, Value};
@@ -43,7 +43,7 @@ pub fn from_value(value: &Value, capacity: &Amounts) -> Result<Policy, Problem> 
     let mut limits = Vec::new();
     file.set("measure", &mut policy.measure, measure)?;
     file.set("admins", &mut policy.admins, principals)?;
-    file.read("order", order)?;
+    file.set("order", &mut policy.order, order)?;
     file.read("history", |value| history(value, &mut policy))?;
     file.read("reclaim", |value| reclaim(value, &mut policy))?;
     file.read("backfill", |value| backfill(value, &mut policy))?;
@@ -75,13 +75,14 @@ fn measure(value: &Value) -> Result<Measure, Problem> {
     })
 }
 
-fn order(value: &Value) -> Result<(), Problem> {
-    value.choice(&[("fair", ())])
+fn order(value: &Value) -> Result<OrderBy, Problem> {
+    value.choice(&[("fair", OrderBy::Fair), ("fifo", OrderBy::Fifo)])
 }
 
 fn history(value: &Value, policy: &mut Policy) -> Result<(), Problem> {
     let table = value.table(&["half_life", "base"])?;
-    table.read("base", |value| value.choice(&[("capacity", ())]))?;
+    let bases = [("capacity", UsageBase::Capacity), ("delivered", UsageBase::Delivered)];
+    table.set("base", &mut policy.usage_base, |value| value.choice(&bases))?;
     table.set("half_life", &mut policy.half_life, |value| {
         Ok(value.duration_or("off")?.filter(|half_life| !half_life.is_zero()))
     })
@@ -107,7 +108,7 @@ fn queue<'a>(entry: &Value<'a>, written: &mut Vec<Written<'a>>) -> Result<Queue,
     let table = queue_table(entry)?;
     let mut queue = Queue::new(entry.key);
     table.set("weight", &mut queue.weight, weight)?;
-    table.read("order", order)?;
+    queue.order = table.read("order", order)?;
     table.read("lend", |value| match value.boolean()? {
         true => Ok(()),
         false => Err(value.problem("a guarantee is always lent while it is idle")),
