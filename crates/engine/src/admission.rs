@@ -74,6 +74,13 @@ pub enum Wait {
         /// The maximum.
         max: u64,
     },
+    /// It would take part of a guarantee that another queue does not lend.
+    Unlent {
+        /// The resource.
+        resource: String,
+        /// How much of it other queues keep idle.
+        amount: u64,
+    },
     /// It would take protected work past its cap.
     MaxProtected,
     /// It fits, but would delay this job, which has a reservation.
@@ -206,35 +213,20 @@ impl Engine {
     }
 
     fn max_in_the_way(&self, app: MemberId, total: &Resources) -> Option<Wait> {
-        self.tree.ancestors(app).find_map(|id| {
-            let member = &self.tree[id];
-            let broken = |&(it, max): &(ResourceId, u64)| {
-                total.get(it) > max.saturating_sub(member.committed(it))
-            };
-            let (resource, max) = member.max.iter().find(broken)?;
-            Some(Wait::Max {
-                queue: self.tree.path(id),
-                resource: self.cluster.catalog.name(resource).to_owned(),
-                held: member.committed(resource),
-                max,
-            })
-        })
-    }
-
-    /// How much more an app may take before some maximum over it is reached, when `counted` says
-    /// what each member already has.
-    pub(crate) fn headroom(
-        &self,
-        app: MemberId,
-        counted: impl Fn(&Member, ResourceId) -> u64,
-    ) -> Ceiling {
-        let mut headroom = Ceiling::default();
-        for member in self.tree.ancestors(app).map(|id| &self.tree[id]) {
-            for (resource, max) in member.max.iter() {
-                headroom.lower(resource, max.saturating_sub(counted(member, resource)));
+        let now = self.caps(app, &|id, it| self.tree[id].held.get(it)).into_iter();
+        let soon = self.caps(app, &|id, it| self.tree[id].standing.get(it)).into_iter();
+        let now = now.map(|cap| (cap, &self.tree[cap.owner].held));
+        now.chain(soon.map(|cap| (cap, &self.tree[cap.owner].standing))).find_map(|(cap, held)| {
+            let held = held.get(cap.resource);
+            let passes = |bound: u64| total.get(cap.resource) > bound.saturating_sub(held);
+            let resource = self.cluster.catalog.name(cap.resource);
+            if cap.owner != ROOT && passes(cap.max) {
+                let (queue, resource) = (self.tree.path(cap.owner), resource.to_owned());
+                return Some(Wait::Max { queue, resource, held, max: cap.max });
             }
-        }
-        headroom
+            passes(cap.most())
+                .then(|| Wait::Unlent { resource: resource.to_owned(), amount: cap.unlent })
+        })
     }
 
     pub(crate) fn admits_protected(&self, app: MemberId, shape: &Shape) -> bool {

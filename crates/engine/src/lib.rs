@@ -14,6 +14,7 @@ mod cycle;
 mod dependencies;
 mod dues;
 mod engine;
+mod headroom;
 mod history;
 mod job;
 mod limits;

@@ -105,6 +105,8 @@ pub struct Queue {
     pub weight: f64,
     /// What it is due before weights count.
     pub guarantee: Limit,
+    /// Whether others may use the guarantee while it is idle.
+    pub lend: bool,
     /// The most it may hold.
     pub max: Limit,
     /// How its children are ordered. With none, as its parent's are.
@@ -117,7 +119,15 @@ impl Queue {
     /// A queue with the defaults.
     pub fn new(path: impl Into<String>) -> Self {
         let (guarantee, max) = Default::default();
-        Self { path: path.into(), weight: 1.0, guarantee, max, order: None, members: None }
+        Self {
+            path: path.into(),
+            weight: 1.0,
+            guarantee,
+            lend: true,
+            max,
+            order: None,
+            members: None,
+        }
     }
 
     /// The paths from this one up to the top, the root left out.
@@ -236,14 +246,12 @@ impl Policy {
     }
 
     /// The queue for a job that names none: the first that names its user or one of their groups,
-    /// else the first for everyone, else the root.
+    /// else the root. Opening a queue to everyone does not send everyone there.
     pub fn default_queue(&self, identity: &Identity) -> &str {
-        let first = |matches: &dyn Fn(&Principal) -> bool| {
-            self.queues.iter().find(|queue| queue.members.iter().flatten().any(matches))
-        };
-        first(&|member| *member != Principal::Everyone && member.includes(identity))
-            .or_else(|| first(&|member| *member == Principal::Everyone))
-            .map_or("", |queue| &queue.path)
+        let names =
+            |member: &Principal| *member != Principal::Everyone && member.includes(identity);
+        let first = self.queues.iter().find(|queue| queue.members.iter().flatten().any(names));
+        first.map_or("", |queue| &queue.path)
     }
 
     /// Checks that a user may submit to the queue at `path`.

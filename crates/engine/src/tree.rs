@@ -65,6 +65,9 @@ pub(crate) struct Member {
     pub(crate) order: OrderBy,
     pub(crate) weight: f64,
     pub(crate) guarantee: Resources,
+    pub(crate) lends: bool,
+    /// The children in whose subtrees some guarantee is not lent.
+    pub(crate) keepers: BTreeSet<MemberId>,
     pub(crate) max: Ceiling,
 
     pub(crate) running: u32,
@@ -106,6 +109,8 @@ impl Member {
             order: OrderBy::Fair,
             weight,
             guarantee: Resources::default(),
+            lends: true,
+            keepers: BTreeSet::new(),
             max: Ceiling::default(),
             running: 0,
             held: Resources::default(),
@@ -290,7 +295,8 @@ impl Tree {
     pub(crate) fn configure(&mut self, policy: &Policy, limits: &Limits, catalog: &Catalog) {
         for member in self.members.values_mut() {
             member.weight = weight_of_user_or_app(&(member.role, member.name.clone()), policy);
-            (member.listed, member.guarantee, member.max) = Default::default();
+            (member.listed, member.guarantee, member.keepers, member.max) = Default::default();
+            member.lends = true;
         }
         for (path, limits) in &limits.queues {
             let queue = self.enter(queue_steps(path), policy);
@@ -301,6 +307,11 @@ impl Tree {
         for settings in &policy.queues {
             let queue = self.enter(queue_steps(&settings.path), policy);
             self[queue].weight = settings.weight.max(LEAST_WEIGHT);
+            self[queue].lends = settings.lend;
+            for keeper in self.lineage(queue).into_iter().filter(|_| !settings.lend) {
+                let parent = self[keeper].parent.expect("a lineage leaves out the root");
+                self[parent].keepers.insert(keeper);
+            }
         }
     }
 

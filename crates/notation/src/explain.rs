@@ -53,6 +53,10 @@ pub fn wait(wait: &Wait) -> String {
             show_amount(resource, *held as f64),
             show_amount(resource, *max as f64),
         ),
+        Wait::Unlent { resource, amount } => format!(
+            "other queues keep {} idle, as guarantees that they do not lend",
+            show_amount(resource, *amount as f64)
+        ),
         Wait::MaxProtected => "protected work is at its cap (reclaim.max_protected)".to_owned(),
         Wait::ReservedFor(job) => format!("the free room is reserved for job {job}"),
         Wait::KeptForGpus => "the free CPUs and memory are kept for idle GPUs".to_owned(),

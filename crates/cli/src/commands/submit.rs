@@ -45,7 +45,7 @@ pub(crate) struct Job {
     /// A time limit, such as 90m or 2d; with one, a job can backfill without risk of eviction [default: none]
     #[arg(long, value_name = "DURATION", value_parser = values::milliseconds, allow_hyphen_values = true)]
     time: Option<u64>,
-    /// The queue [default: the first that has you as a member]
+    /// The queue [default: the first that names you or one of your groups]
     #[arg(long)]
     queue: Option<String>,
     /// A stream of your jobs; your apps split your share equally [default: default]

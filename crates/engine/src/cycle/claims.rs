@@ -50,9 +50,7 @@ impl Engine {
     fn move_claim(&mut self, job: JobId) -> bool {
         let claim = &self.allocations.by_job[&job];
         let (batch, shape) = (claim.batch, &self.shapes[claim.shape]);
-        let headroom = self.headroom(claim.app, |member, it| {
-            member.held.get(it).max(member.standing.get(it) - claim.total.get(it))
-        });
+        let headroom = self.headroom_to_start(claim.app, &claim.total);
         let end = self.planned_end(shape);
         let unreserved =
             |node, need: &_| self.reservations.delayed(node, need, end).next().is_none();
@@ -74,8 +72,7 @@ impl Engine {
     pub(super) fn abandon_claims_past_maximums(&mut self) {
         for (_, job) in self.allocations.claims.clone() {
             let app = self.allocations.by_job[&job].app;
-            if self.tree.ancestors(app).any(|it| !self.tree[it].max.admits(&self.tree[it].standing))
-            {
+            if self.is_past_a_cap(app) {
                 self.abandon_claim(job);
             }
         }

@@ -74,9 +74,7 @@ impl<'a> Draft<'a> {
     }
 
     pub(super) fn plan(mut self, donors: &mut Donors, lessons: &mut Lessons) -> Option<Decision> {
-        let tree = &self.engine.tree;
-        // A maximum that shrinks evicts nothing.
-        if tree.ancestors(self.app).any(|it| !tree[it].max.admits(&tree[it].standing)) {
+        if self.engine.is_past_a_cap(self.app) {
             return None;
         }
         let mut paper = Paper::new(self.engine);
@@ -84,10 +82,8 @@ impl<'a> Draft<'a> {
             self.find_nodes(donors, &mut paper, lessons) && self.make_headroom(donors, &mut paper);
         let taken = paper.victims.clone();
         if found {
-            let total = total_of(&self.parts);
-            let within_maximums = |paper: &Paper| self.over_max(&total, paper).is_none();
             let fits_on = |paper: &Paper, node| self.lacking(node, paper).is_empty();
-            paper.drop_spare_victims(&self.parts, fits_on, within_maximums);
+            paper.drop_spare_victims(self.app, &self.parts, fits_on);
         } else {
             paper.rewind(0);
         }
@@ -313,22 +309,11 @@ impl<'a> Draft<'a> {
         candidates.min().map(|(_, (_, _, Reverse(job)))| job)
     }
 
-    /// The lowest owner that the claim would take past its maximum, and in which resources.
-    fn over_max(&self, total: &Resources, paper: &Paper) -> Option<(MemberId, ResourceSet)> {
-        let tree = &self.engine.tree;
-        tree.ancestors(self.app).find_map(|id| {
-            let after = paper.standing(id).plus(total);
-            let broken = tree[id].max.iter().filter(|&(it, max)| after.get(it) > max);
-            let broken: ResourceSet = broken.map(|(resource, _)| resource).collect();
-            (!broken.is_empty()).then_some((id, broken))
-        })
-    }
-
     /// In a queue at its maximum, share comes back from within the queue, on whatever node.
     fn make_headroom(&self, donors: &mut Donors, paper: &mut Paper<'a>) -> bool {
         let engine = self.engine;
         let total = total_of(&self.parts);
-        while let Some((queue, lacking)) = self.over_max(&total, paper) {
+        while let Some((queue, lacking)) = paper.broken_cap(self.app, &total) {
             let Some(claimant) = Claimant::new(engine, self.app, self.shape.kind, total.clone())
             else {
                 return false;

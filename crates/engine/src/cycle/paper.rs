@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::allocation::Part;
+use crate::allocation::{Part, total_of};
 use crate::cluster::NodeId;
 use crate::engine::Engine;
 use crate::job::JobId;
 use crate::order::sortable;
-use crate::resources::Resources;
+use crate::resources::{ResourceSet, Resources};
 use crate::tree::MemberId;
 
 /// What evicting a job would throw away; the least goes first. Among equals that is the job that
@@ -71,19 +71,35 @@ impl<'a> Paper<'a> {
         returned
     }
 
+    /// The lowest owner of an app that `total` more would take past its cap, and in which resources.
+    pub(super) fn broken_cap(
+        &self,
+        app: MemberId,
+        total: &Resources,
+    ) -> Option<(MemberId, ResourceSet)> {
+        let standing = |id, resource| self.standing(id).get(resource);
+        let caps = self.engine.caps(app, &standing).into_iter();
+        let broken =
+            caps.filter(|it| standing(it.owner, it.resource) + total.get(it.resource) > it.most());
+        let owner = broken.clone().next()?.owner;
+        Some((owner, broken.filter(|cap| cap.owner == owner).map(|cap| cap.resource).collect()))
+    }
+
     /// Puts back each victim that the claim can do without, the last taken first.
     pub(super) fn drop_spare_victims(
         &mut self,
+        app: MemberId,
         parts: &[Part],
         fits_on: impl Fn(&Self, NodeId) -> bool,
-        within_maximums: impl Fn(&Self) -> bool,
     ) {
+        let total = total_of(parts);
         let claimed: FxHashSet<NodeId> = parts.iter().map(|part| part.node).collect();
         for job in self.victims.clone().into_iter().rev() {
             self.count(job, false);
             let nodes = self.engine.allocations.by_job[&job].parts.iter().map(|part| part.node);
             let mut affected = nodes.filter(|node| claimed.contains(node));
-            if !(affected.all(|node| fits_on(self, node)) && within_maximums(self)) {
+            if !(affected.all(|node| fits_on(self, node)) && self.broken_cap(app, &total).is_none())
+            {
                 self.count(job, true);
             }
         }

@@ -7,7 +7,6 @@ use crate::engine::Engine;
 use crate::order::{Rank, Sieve};
 use crate::resources::{ResourceSet, Resources};
 use crate::shapes::{Shape, ShapeId};
-use crate::tree::Member;
 
 /// With no more promising nodes than this, looking at each is quicker than the index.
 const FEW_NODES: usize = 16;
@@ -144,7 +143,7 @@ impl Engine {
 
     fn find_room(&mut self, batch: BatchId) -> Result<Decision, Miss> {
         let (app, shape) = (self.backlog[batch].app, self.backlog[batch].shape);
-        let headroom = self.headroom(app, Member::committed);
+        let headroom = self.headroom_to_start(app, &Resources::default());
         if !headroom.admits(&self.shapes[shape].least)
             || !self.admits_protected(app, &self.shapes[shape])
         {

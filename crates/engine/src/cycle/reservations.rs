@@ -17,7 +17,6 @@ use crate::job::JobId;
 use crate::resources::{ResourceId, Resources};
 use crate::shapes::{Shape, ShapeId};
 use crate::time::Time;
-use crate::tree::Member;
 
 /// Up to this many nodes, a plan looks at all of them and so finds the earliest start.
 const SMALL_CLUSTER: usize = 256;
@@ -160,10 +159,11 @@ impl Engine {
         };
         let parts = reservation.nodes.iter().map(|&node| Some(Part::new(node, fit(&paper, node)?)));
         let parts: Parts = parts.collect::<Option<_>>()?;
-        if !self.headroom(self.backlog[batch].app, Member::committed).admits(&total_of(&parts)) {
+        let app = self.backlog[batch].app;
+        if paper.broken_cap(app, &total_of(&parts)).is_some() {
             return None;
         }
-        paper.drop_spare_victims(&parts, |paper, node| fit(paper, node).is_some(), |_| true);
+        paper.drop_spare_victims(app, &parts, |paper, node| fit(paper, node).is_some());
         Some(Decision { batch, parts, means: Means::CallIn(paper.victims), lender: None })
     }
 

@@ -62,6 +62,9 @@ impl Stream {
 pub(super) struct Branch {
     pub(super) weight: f64,
     pub(super) guarantee: Bounds,
+    pub(super) lends: bool,
+    /// What those of its children that have no branch keep idle.
+    pub(super) unlent: Fluid,
     pub(super) max: Bounds,
     pub(super) children: Vec<Branch>,
     pub(super) stream: Option<Stream>,
@@ -105,6 +108,18 @@ impl Branch {
             .iter()
             .filter(|bound| bound.0 == resource)
             .fold(wanted, |most, bound| most.min(bound.1))
+    }
+
+    /// Lowers each maximum by the guarantees below it that are neither wanted nor lent. Returns
+    /// what this subtree so keeps from the rest.
+    pub(super) fn withhold_unlent(&mut self) -> Fluid {
+        let mut unlent = std::mem::take(&mut self.unlent);
+        self.children.iter_mut().for_each(|child| unlent += &child.withhold_unlent());
+        self.max.iter_mut().for_each(|(it, max)| *max = (*max - unlent.get(*it)).max(0.0));
+        for &(it, guarantee) in self.guarantee.iter().filter(|_| !self.lends) {
+            unlent.set(it, unlent.get(it).max(guarantee - self.most_wanted(it)));
+        }
+        unlent
     }
 
     /// Inner guarantees first, since they are part of the outer. Scarce resources first, so that

@@ -88,6 +88,7 @@ impl Engine {
     pub(crate) fn dues(&self, weights: Weights) -> Dues {
         let mut root = self.branch(ROOT, weights);
         root.max = self.room_to_divide(root.most_wanted(ResourceId::GPU));
+        root.withhold_unlent();
         root.fill(&self.tree.scale);
         let mut dues = Dues::with_capacity(self.tree.active_members + 1);
         self.read_dues(ROOT, &root, ResourceSet::default(), &mut dues);
@@ -115,7 +116,12 @@ impl Engine {
         };
         let guarantee = member.guarantee.fluid().iter().collect();
         let max = member.max.iter().map(|(resource, bound)| (resource, bound as f64)).collect();
-        Branch::new(weights.of(member), guarantee, max, children)
+        let mut branch = Branch::new(weights.of(member), guarantee, max, children);
+        for &idle in member.keepers.difference(&member.active) {
+            branch.unlent += &self.unlent(idle, &|_, _| 0).fluid();
+        }
+        branch.lends = member.lends;
+        branch
     }
 
     fn streams(&self, app: MemberId) -> impl Iterator<Item = Stream> {

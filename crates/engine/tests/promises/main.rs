@@ -17,7 +17,7 @@ use crate::world::{
     random_policy, vary_orders, vary_settings,
 };
 
-const ONCE_FAILED: [u64; 6] = [118, 455, 787, 1065, 2599, 5595];
+const ONCE_FAILED: [u64; 8] = [118, 455, 782, 787, 1065, 1125, 2599, 5595];
 
 fn for_each_case(property: impl Fn(&mut Rng)) {
     let cases = std::env::var("PROMISE_CASES").map_or(100, |count| count.parse().unwrap());
@@ -435,6 +435,28 @@ fn a_queue_never_passes_its_maximum() {
                         parts.iter().map(|part| part.1[resource]).sum::<u64>() <= max,
                         "{path}"
                     );
+                }
+            }
+        });
+    });
+}
+
+#[test]
+fn a_guarantee_that_is_not_lent_is_always_there() {
+    for_each_case(|random| {
+        let mut world = mixed_world(random);
+        let (limits, capacity) = (world.engine.limits().clone(), world.engine.capacity());
+        churn(&mut world, random, |Step { world, .. }| {
+            for queue in world.engine.policy().queues.iter().filter(|queue| !queue.lend) {
+                let outside = world
+                    .jobs
+                    .values()
+                    .filter(|job| !Queue::lineage(&job.owner.queue).any(|it| it == queue.path));
+                let parts: Vec<_> =
+                    outside.flat_map(|job| &job.attempt).flat_map(|it| &it.parts).collect();
+                for (resource, guarantee) in &limits.queues[&queue.path].guarantee {
+                    let taken: u64 = parts.iter().map(|part| part.1[resource]).sum();
+                    assert!(taken + guarantee <= capacity[resource], "{}: {resource}", queue.path);
                 }
             }
         });

@@ -82,6 +82,9 @@ pub(crate) fn vary_settings(policy: &mut Policy, random: &mut Rng) {
     if random.u8(..5) == 0 {
         policy.measure = Measure::Resource("memory".to_owned());
     }
+    // Drawn apart, so that the cases which once failed stay as they were.
+    let mut lending = random.clone();
+    policy.queues.iter_mut().for_each(|queue| queue.lend = lending.u8(..4) > 0);
 }
 
 pub(crate) fn vary_orders(policy: &mut Policy, random: &mut Rng) {

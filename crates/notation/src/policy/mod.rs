@@ -109,10 +109,7 @@ fn queue<'a>(entry: &Value<'a>, written: &mut Vec<Written<'a>>) -> Result<Queue,
     let mut queue = Queue::new(entry.key);
     table.set("weight", &mut queue.weight, weight)?;
     queue.order = table.read("order", order)?;
-    table.read("lend", |value| match value.boolean()? {
-        true => Ok(()),
-        false => Err(value.problem("a guarantee is always lent while it is idle")),
-    })?;
+    table.set("lend", &mut queue.lend, Value::boolean)?;
     queue.members = table.read("members", principals)?;
     let limits = [
         ("guarantee", Purpose::Guarantee, &mut queue.guarantee),

@@ -1,0 +1,100 @@
+//! How much more an app may take: under each maximum over it, and leaving other queues the
+//! guarantees that they do not lend.
+
+use smallvec::SmallVec;
+
+use crate::engine::Engine;
+use crate::resources::{Ceiling, ResourceId, Resources};
+use crate::tree::{Member, MemberId, ROOT};
+
+/// The most of one resource that one of an app's owners may hold, for that app to take more.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cap {
+    pub(crate) owner: MemberId,
+    pub(crate) resource: ResourceId,
+    /// Its maximum, or at the root the cluster.
+    pub(crate) max: u64,
+    /// The part of that which other queues keep idle.
+    pub(crate) unlent: u64,
+}
+
+impl Cap {
+    pub(crate) fn most(self) -> u64 {
+        self.max.saturating_sub(self.unlent)
+    }
+}
+
+impl Engine {
+    /// The caps over an app, the lowest owner first, when `counted` says what each member has.
+    pub(crate) fn caps(
+        &self,
+        app: MemberId,
+        counted: &impl Fn(MemberId, ResourceId) -> u64,
+    ) -> SmallVec<[Cap; 4]> {
+        let mut caps = SmallVec::new();
+        let (mut unlent, mut below) = (Resources::default(), app);
+        for owner in self.tree.ancestors(app) {
+            let member = &self.tree[owner];
+            for &other in member.keepers.iter().filter(|&&child| child != below) {
+                unlent += &self.unlent(other, counted);
+            }
+            let cap = |(resource, max)| Cap { owner, resource, max, unlent: unlent.get(resource) };
+            caps.extend(member.max.iter().map(cap));
+            if owner == ROOT {
+                caps.extend(
+                    unlent.kind().iter().map(|it| cap((it, self.cluster.capacity.get(it)))),
+                );
+            }
+            below = owner;
+        }
+        caps
+    }
+
+    /// What a subtree keeps idle.
+    pub(crate) fn unlent(
+        &self,
+        id: MemberId,
+        counted: &impl Fn(MemberId, ResourceId) -> u64,
+    ) -> Resources {
+        let member = &self.tree[id];
+        let mut within = Resources::default();
+        member.keepers.iter().for_each(|&child| within += &self.unlent(child, counted));
+        let own = member.guarantee.iter().filter(|_| !member.lends);
+        within.zip(
+            &own.map(|(it, amount)| (it, amount.saturating_sub(counted(id, it)))).collect(),
+            u64::max,
+        )
+    }
+
+    /// How much more an app may take before one of its caps is reached.
+    pub(crate) fn headroom(
+        &self,
+        app: MemberId,
+        counted: impl Fn(&Member, ResourceId) -> u64,
+    ) -> Ceiling {
+        let counted = |id: MemberId, resource| counted(&self.tree[id], resource);
+        let mut headroom = Ceiling::default();
+        for cap in self.caps(app, &counted) {
+            headroom
+                .lower(cap.resource, cap.most().saturating_sub(counted(cap.owner, cap.resource)));
+        }
+        headroom
+    }
+
+    /// The same for a start, which must stay within the caps both now, with the leavers still here,
+    /// and soon, with the claimants. `own_claim` is any that the start replaces.
+    pub(crate) fn headroom_to_start(&self, app: MemberId, own_claim: &Resources) -> Ceiling {
+        let mut headroom = self.headroom(app, |member, it| member.held.get(it));
+        for (it, left) in self.headroom(app, |member, it| member.standing.get(it)).iter() {
+            headroom.lower(it, left + own_claim.get(it));
+        }
+        headroom
+    }
+
+    /// Whether some owner already stands past a cap, as it can when the policy or the cluster has
+    /// changed. That evicts nothing.
+    pub(crate) fn is_past_a_cap(&self, app: MemberId) -> bool {
+        let standing = |id: MemberId, resource| self.tree[id].standing.get(resource);
+        self.caps(app, &standing).iter().any(|cap| standing(cap.owner, cap.resource) > cap.most())
+    }
+}
