@@ -13,8 +13,10 @@ mod view;
 
 pub use client::{Client, ClientError};
 pub use job::{Array, Command, Credentials, IndexRun, NewJob, Warning};
-pub use request::{Action, Failure, Hello, JobFilter, Request, Response, Role};
-pub use view::{AttemptView, JobDetail, JobRow, Number, Private, Progress, ShareRow, State};
+pub use request::{Action, CycleAction, Failure, Hello, JobFilter, Request, Response, Role};
+pub use view::{
+    AttemptView, JobDetail, JobRow, Number, PlanStep, Private, Progress, ShareRow, State,
+};
 
 /// The version of the protocol. Peers that differ in it refuse each other.
 pub const VERSION: u32 = 1;

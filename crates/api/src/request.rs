@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::NewJob;
 use crate::node::{LogChunk, NodeInfo};
-use crate::view::{JobDetail, JobRow, Progress, ShareRow};
+use crate::view::{JobDetail, JobRow, PlanStep, Progress, ShareRow};
 
 /// The first message on a connection to the server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,6 +60,8 @@ pub enum Request {
     },
     /// Answered by [`Response::Shares`].
     Shares,
+    /// Answered by [`Response::Plan`]. Sent twice, it may run two cycles.
+    Cycle(CycleAction),
     /// Answered by [`Response::Policy`].
     Policy,
     /// Answered by [`Response::Applied`].
@@ -93,6 +95,19 @@ pub enum Action {
     Release,
 }
 
+/// What can be done to scheduling as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CycleAction {
+    /// Run no more cycles unasked.
+    Pause,
+    /// Undo that.
+    Resume,
+    /// Run one now.
+    Run,
+    /// Say what one would do.
+    DryRun,
+}
+
 /// The server's answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Response {
@@ -120,6 +135,8 @@ pub enum Response {
     },
     /// The share tree, each member before its children.
     Shares(Vec<ShareRow>),
+    /// What a cycle did, or would do.
+    Plan(Vec<PlanStep>),
     /// The policy in force.
     Policy {
         /// As it was applied.

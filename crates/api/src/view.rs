@@ -202,3 +202,23 @@ pub struct ShareRow {
     /// Decayed holdings over decayed capacity, from 0 to 1.
     pub usage: f64,
 }
+
+/// One decision of a cycle.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "action", rename_all = "lowercase")]
+pub enum PlanStep {
+    /// A job starts.
+    Start {
+        /// The job.
+        job: u64,
+        /// Where.
+        nodes: Vec<String>,
+    },
+    /// A job must make way.
+    Evict {
+        /// The victim.
+        job: u64,
+        /// The job that gets the room.
+        claimant: u64,
+    },
+}

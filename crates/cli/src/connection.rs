@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use apportion_api::node::LogChunk;
 use apportion_api::{
-    Action, Client, JobDetail, JobFilter, JobRow, NewJob, Progress, Request, Response, ShareRow,
-    folder,
+    Action, Client, CycleAction, JobDetail, JobFilter, JobRow, NewJob, PlanStep, Progress, Request,
+    Response, ShareRow, folder,
 };
 use apportion_engine::Amounts;
 
@@ -76,6 +76,10 @@ impl Connection {
 
     pub(crate) fn shares(&mut self) -> Result<Vec<ShareRow>> {
         expect!(self, Request::Shares, Response::Shares(rows) => rows)
+    }
+
+    pub(crate) fn cycle(&mut self, action: CycleAction) -> Result<Vec<PlanStep>> {
+        expect!(self, Request::Cycle(action), Response::Plan(plan) => plan)
     }
 
     /// The policy's text, and the cluster's capacity.

@@ -16,7 +16,7 @@ use apportion_api::Action;
 use clap::{Args, Parser, Subcommand};
 
 use crate::commands::{
-    control, daemon, demo, jobs, logs, policy, shares, show, simulate, submit, wait,
+    control, cycle, daemon, demo, jobs, logs, policy, shares, show, simulate, submit, wait,
 };
 use crate::connection::Connection;
 
@@ -72,6 +72,9 @@ enum Command {
     /// Check, apply or show the sharing policy
     #[command(subcommand, after_help = "Example: apportion policy apply lab.toml")]
     Policy(policy::Policy),
+    /// Pause scheduling, resume it, or run one cycle by hand. For administrators
+    #[command(subcommand, after_help = "Example: apportion cycle run --dry-run")]
+    Cycle(cycle::Cycle),
     /// Run a scenario file in virtual time
     #[command(after_help = "Example: apportion simulate examples/bob-and-jane.toml")]
     Simulate(simulate::Simulate),
@@ -122,6 +125,7 @@ fn dispatch(Cli { dir, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Release(Ids { ids }) => control::control(connect()?, Action::Release, &ids),
         Command::Shares(format) => shares::shares(connect()?, format),
         Command::Policy(arguments) => policy::policy(connect, arguments),
+        Command::Cycle(command) => cycle::cycle(connect()?, &command),
         Command::Demo => demo::demo(),
     }
     .map(|()| ExitCode::SUCCESS)

@@ -94,6 +94,10 @@ pub enum Wait {
         /// If it has a reservation, how long that is expected to take at most.
         reserved_in: Option<Duration>,
     },
+    /// Cycles are paused.
+    Paused,
+    /// It fits, but cycles run only by hand or on a period.
+    NextCycle,
     /// Nothing: the next cycle starts it, or a job ahead of it.
     Turn,
 }
@@ -177,7 +181,11 @@ impl Engine {
         batch.waiting.position(offset).map(|ahead| match batch.throttle {
             _ if batch.unmet_dependencies > 0 => Wait::Dependencies(batch.unmet_dependencies),
             Some(most) if ahead >= batch.offered => Wait::Throttle(most),
-            _ => self.wait_for_room(job, batch.app, &self.shapes[batch.shape]),
+            _ if self.is_paused() => Wait::Paused,
+            _ => match self.wait_for_room(job, batch.app, &self.shapes[batch.shape]) {
+                Wait::Turn if !self.runs_on_every_change() => Wait::NextCycle,
+                wait => wait,
+            },
         })
     }
 

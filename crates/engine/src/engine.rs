@@ -281,6 +281,11 @@ impl Engine {
         }
     }
 
+    /// What the driver has yet to take.
+    pub fn effects(&self) -> &[Effect] {
+        &self.effects
+    }
+
     /// Hands over what the driver must do, in order.
     pub fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)

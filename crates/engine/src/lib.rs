@@ -35,8 +35,8 @@ pub use engine::{Adoption, Cancellation, Effect, Engine, Eviction, Outcome};
 pub use job::{JobId, JobRange, Owner, Request, Submission};
 pub use limits::{Limits, Oversubscription, QueueLimits};
 pub use policy::{
-    Backfill, Base, Bound, Identity, Limit, Measure, OrderBy, Percentage, Policy, Principal, Queue,
-    Reclaim, RouteError, UsageBase,
+    Backfill, Base, Bound, CycleMode, Identity, Limit, Measure, OrderBy, Percentage, Policy,
+    Principal, Queue, Reclaim, RouteError, UsageBase,
 };
 pub use report::{Share, UsageRecord, UsageSnapshot};
 pub use resources::{Amounts, MILLICPUS_PER_CPU, ResourceId, Resources, TooManyResources, names};

@@ -22,6 +22,8 @@ pub struct Policy {
     pub reclaim: Reclaim,
     /// How large jobs get room.
     pub backfill: Backfill,
+    /// When decisions are made.
+    pub cycle: CycleMode,
     /// In the order written. A parent that is not listed has the defaults.
     pub queues: Vec<Queue>,
     /// The weights of users who do not have 1.
@@ -42,6 +44,7 @@ impl Default for Policy {
                 max_protected: Limit::Every(Percentage { percent: 50.0, of: Base::Cluster }),
             },
             backfill: Backfill { reservations: 1, age: Some(DAY) },
+            cycle: CycleMode::Auto,
             queues: Vec::new(),
             user_weights: BTreeMap::new(),
         }
@@ -94,6 +97,17 @@ pub struct Backfill {
     pub reservations: usize,
     /// After this long as its user's oldest, a job competes for a reservation by age alone.
     pub age: Option<Duration>,
+}
+
+/// When decisions are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CycleMode {
+    /// On every change.
+    Auto,
+    /// Only when asked.
+    Manual,
+    /// No more often than this.
+    Every(Duration),
 }
 
 /// A branch of the share tree.

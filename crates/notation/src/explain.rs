@@ -68,6 +68,8 @@ pub fn wait(wait: &Wait) -> String {
             show_amounts(needed),
             show_duration(*delay),
         ),
+        Wait::Paused => "scheduling is paused".to_owned(),
+        Wait::NextCycle => "waiting for the next cycle (cycle.mode)".to_owned(),
         Wait::Turn => "about to be scheduled".to_owned(),
     }
 }

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use apportion_api::frame::Link;
 use apportion_api::node::{FromAgent, LogChunk, NodeInfo, Notice, ToAgent};
 use apportion_api::{
-    Action, Credentials, Failure, Hello, JobRow, Request, Response, Role, State, VERSION,
+    Action, Credentials, CycleAction, Failure, Hello, JobRow, Request, Response, Role, State,
+    VERSION,
 };
 use apportion_engine::JobId;
 use apportion_notation::document::Document;
@@ -178,6 +179,17 @@ impl Session {
             Request::Shares => {
                 let shares = scheduler.read(|it| it.engine.shares(it.clock.now())).await?;
                 Ok(Response::Shares(shares.into_iter().map(share_row).collect()))
+            }
+            Request::Cycle(action) => {
+                let plan = scheduler.write(move |it| it.steer(&caller, action)).await?;
+                let user = &self.caller.identity.user;
+                match action {
+                    CycleAction::Pause => tracing::info!("{user} paused cycles"),
+                    CycleAction::Resume => tracing::info!("{user} resumed cycles"),
+                    CycleAction::Run => tracing::info!("{user} ran a cycle"),
+                    CycleAction::DryRun => {}
+                }
+                Ok(Response::Plan(plan))
             }
             Request::Policy => {
                 let capacity = scheduler.read(|it| it.engine.capacity()).await?;

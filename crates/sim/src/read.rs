@@ -217,12 +217,16 @@ fn event(
     nodes: &mut BTreeSet<String>,
     capacity: &Amounts,
 ) -> Result<(Time, Event), Problem> {
-    let table = value.table(&["at", "cancel", "hold", "release", "policy", "nodes", "down"])?;
+    let table =
+        value.table(&["at", "cancel", "hold", "release", "policy", "nodes", "down", "cycle"])?;
     let known_node = |name: &str| match nodes.contains(name) {
         true => Ok(Event::Down(name.to_owned())),
         false => Err(format!("there is no node named {name:?}")),
     };
+    let cycles =
+        [("run", Event::RunCycle), ("pause", Event::Pause(true)), ("resume", Event::Pause(false))];
     let events = [
+        table.read("cycle", |it| it.choice(&cycles))?,
         table.read("down", |it| it.parse(known_node))?,
         table.read("cancel", |it| named.find(it))?.map(Event::Cancel),
         table.read("hold", |it| named.find(it))?.map(Event::Hold),
@@ -235,8 +239,7 @@ fn event(
     let mut events = events.into_iter().flatten();
     match (events.next(), events.next()) {
         (Some(event), None) => Ok((time(table.require("at")?)?, event)),
-        _ => {
-            Err(table.problem("an event has one of cancel, hold, release, policy, nodes and down"))
-        }
+        _ => Err(table
+            .problem("an event has one of cancel, hold, release, policy, nodes, down and cycle")),
     }
 }

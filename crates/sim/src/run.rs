@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use apportion_engine::{
-    Effect, Engine, Identity, JobId, NodeId, Outcome, Owner, Share, Submission, Time,
+    CycleMode, Effect, Engine, Identity, JobId, NodeId, Outcome, Owner, Share, Submission, Time,
     TooManyResources, names,
 };
 use apportion_notation::explain;
@@ -86,6 +86,7 @@ struct Simulation<'a> {
     /// CPUs, unless the cluster has none.
     work: String,
     work_capacity: f64,
+    cycle_asked_for: bool,
     ended: u64,
     warnings: Vec<String>,
     unmet: Vec<String>,
@@ -117,6 +118,7 @@ impl<'a> Simulation<'a> {
             next: [0; 3],
             work_capacity: capacity[&work] as f64,
             work,
+            cycle_asked_for: false,
             ended: 0,
             unmet: Vec::new(),
         })
@@ -127,13 +129,17 @@ impl<'a> Simulation<'a> {
             self.ends.pop();
         }
         let Scenario { arrivals, events, expectations, .. } = self.scenario;
+        let periodic = matches!(self.engine.policy().cycle, CycleMode::Every(_));
+        let unfinished = self.ended + self.ledger.skipped < self.ledger.jobs.len() as u64;
         let instants = [
             arrivals.get(self.next[0]).map(|arrival| arrival.at),
             events.get(self.next[1]).map(|&(at, _)| at),
             expectations.get(self.next[2]).map(|expectation| expectation.at),
             self.ends.peek().map(|&Reverse((time, _))| time),
-            // With nothing running, time alone changes nothing.
-            self.engine.next_wakeup().filter(|_| self.ledger.running > 0),
+            // With nothing running, time alone changes nothing, unless it brings the next cycle.
+            self.engine
+                .next_wakeup()
+                .filter(|_| self.ledger.running > 0 || (periodic && unfinished)),
         ];
         instants.into_iter().flatten().filter(|&time| time != Time::NEVER).min()
     }
@@ -168,7 +174,11 @@ impl<'a> Simulation<'a> {
             self.next[0] += 1;
             self.arrive(self.next[0] - 1)?;
         }
-        self.engine.cycle(now);
+        if std::mem::take(&mut self.cycle_asked_for) {
+            self.engine.run_cycle(now);
+        } else {
+            self.engine.cycle(now);
+        }
         self.carry_out_effects();
         if self.ends.peek().is_none_or(|end| end.0.0 > now) {
             while expectations.get(self.next[2]).is_some_and(|it| it.at <= now) {
@@ -236,6 +246,8 @@ impl<'a> Simulation<'a> {
             Event::Nodes(nodes) => {
                 nodes.iter().try_for_each(|it| self.engine.set_node(now, it).map(drop))?
             }
+            Event::RunCycle => self.cycle_asked_for = true,
+            Event::Pause(paused) => self.engine.set_paused(*paused),
             Event::Down(name) => self.lose_node(name),
         }
         self.work_capacity = self.engine.capacity().get(&self.work).map_or(0.0, |it| *it as f64);

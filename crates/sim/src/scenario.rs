@@ -48,6 +48,8 @@ pub(crate) enum Event {
     Hold(usize),
     Release(usize),
     Policy(Box<Policy>),
+    RunCycle,
+    Pause(bool),
     /// Adds these, or changes those of the same names.
     Nodes(Vec<NodeSpec>),
     /// The node is lost, and its jobs are requeued.

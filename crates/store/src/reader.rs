@@ -167,6 +167,11 @@ impl Reader {
         Ok(self.setting("policy")?.unwrap_or_default())
     }
 
+    /// Whether cycles are paused.
+    pub fn paused(&self) -> Result<bool> {
+        Ok(self.setting("paused")?.unwrap_or_default())
+    }
+
     /// History, as it was last saved.
     pub fn usage(&self) -> Result<Option<Usage>> {
         self.setting("usage")

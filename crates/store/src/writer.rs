@@ -225,6 +225,11 @@ impl Store {
         self.set("policy", &text)
     }
 
+    /// Records whether cycles are paused.
+    pub fn set_paused(&mut self, paused: bool) -> Result<()> {
+        self.set("paused", &paused)
+    }
+
     /// Replaces history.
     pub fn set_usage(&mut self, usage: &Usage) -> Result<()> {
         self.set("usage", usage)

@@ -133,6 +133,7 @@ fn only_administrators_act_for_others() {
     let site = shared_machine("admins = ['@physics']");
     run_as(&site, "bob", "submit --as jane -- true").refused("only an administrator");
     run_as(&site, "bob", "policy apply policy.toml").refused("only an administrator");
+    run_as(&site, "bob", "cycle pause").refused("only an administrator");
     run_as(&site, "jane", "policy apply policy.toml").ok();
 
     let bobs = run_as(&site, "bob", "submit -- sh -c 'id -un; sleep 300'").id();

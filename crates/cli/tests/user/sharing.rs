@@ -89,6 +89,35 @@ fn a_policy_applies_live_and_is_shown_in_amounts() {
 }
 
 #[test]
+fn cycles_can_be_paused_previewed_and_run_by_hand() {
+    let mut site = Site::up("--cpus 2", "reclaim.after = '0s'");
+    site.run("cycle pause").ok();
+    site.crash_and_restart("up");
+    site.await_server();
+    site.submit("--as bob --array 1-2", UNTIL_GO);
+    let preview = site.run("cycle run --dry-run").ok();
+    assert!(preview.starts_with("start job 2 on ") && site.reason(2) == "scheduling is paused");
+    assert_eq!(site.run("cycle run").ok(), preview);
+
+    let claimant = site.submit("--as jane", "true");
+    let plan = site.run("cycle run --json").json();
+    assert_eq!(plan, json!([{ "action": "evict", "job": 3, "claimant": claimant }]));
+    site.run(&format!("wait {claimant}")).ok();
+    assert_eq!(site.job(3)["state"], "pending");
+    site.run("cycle resume").ok();
+    assert_eq!(site.job(3)["state"], "running");
+    assert!(
+        ["paused cycles", "ran a cycle", "resumed cycles"].iter().all(|it| site.log().contains(it))
+    );
+
+    site.write("manual.toml", "cycle.mode = 'manual'");
+    site.run("policy apply manual.toml").ok();
+    site.write("go", "");
+    site.run("wait 1").ok();
+    assert_eq!(site.reason(site.submit("", "true")), "waiting for the next cycle (cycle.mode)");
+}
+
+#[test]
 fn usage_is_measured_against_capacity() {
     let site = Site::up("--cpus 10", "history.half_life = '200ms'");
     site.submit("--as bob", UNTIL_GO);

@@ -14,7 +14,7 @@ impl Engine {
         }
     }
 
-    fn start_ready_claimants(&mut self) {
+    pub(super) fn start_ready_claimants(&mut self) {
         for node in std::mem::take(&mut self.allocations.claims_to_check) {
             for job in self.cluster.ready_claimants(node).collect::<Vec<_>>() {
                 let claim = &self.allocations.by_job[&job];

@@ -6,6 +6,7 @@ mod claimant;
 mod claims;
 mod donors;
 mod draft;
+mod pace;
 mod paper;
 mod place;
 mod reclaim;
@@ -46,13 +47,10 @@ enum Means {
 }
 
 impl Engine {
-    /// Decides all that can be decided now. Costs next to nothing if nothing has changed.
-    pub fn cycle(&mut self, now: Time) {
+    /// Decides all that can be decided now, whatever the policy's mode.
+    pub fn run_cycle(&mut self, now: Time) {
         self.advance(now);
-        if !self.upkeep.changed && self.now < self.upkeep.wakeup {
-            return;
-        }
-        self.upkeep.wakeup = Time::NEVER;
+        (self.upkeep.wakeup, self.upkeep.last_cycle) = (Time::NEVER, Some(self.now));
         self.settle();
         self.refresh_usage();
         let dues_are_fresh = self.refresh_dues();
@@ -62,12 +60,6 @@ impl Engine {
             self.place();
         }
         self.upkeep.changed = false;
-    }
-
-    /// When to run a cycle even if no event comes first.
-    pub fn next_wakeup(&self) -> Option<Time> {
-        let wakeup = if self.upkeep.changed { self.now } else { self.upkeep.wakeup };
-        (wakeup != Time::NEVER).then_some(wakeup)
     }
 
     fn wake_at(&mut self, time: Time) {

@@ -27,6 +27,8 @@ pub(crate) struct Upkeep {
     /// Something has happened since the last cycle.
     pub(super) changed: bool,
     pub(super) wakeup: Time,
+    pub(super) last_cycle: Option<Time>,
+    pub(super) paused: bool,
     /// The nodes or the policy have changed since limits were last resolved.
     unsettled: bool,
     pub(crate) limits: Limits,
@@ -182,6 +184,7 @@ impl Engine {
             return true;
         }
         let affordable = members <= SMALL_TREE
+            || !self.runs_on_every_change()
             || changes >= members * CHANGES_PER_MEMBER
             || self.now >= deadline;
         if !self.upkeep.ranks_are_void && !affordable {

@@ -2,7 +2,9 @@
 
 mod limit;
 
-use apportion_engine::{Amounts, Limit, Measure, OrderBy, Policy, Principal, Queue, UsageBase};
+use apportion_engine::{
+    Amounts, CycleMode, Limit, Measure, OrderBy, Policy, Principal, Queue, UsageBase,
+};
 
 use self::limit::{Purpose, Written};
 use crate::document::{Diagnostic, Document, Problem, Table, Value};
@@ -47,9 +49,7 @@ pub fn from_value(value: &Value, capacity: &Amounts) -> Result<Policy, Problem> 
     file.read("history", |value| history(value, &mut policy))?;
     file.read("reclaim", |value| reclaim(value, &mut policy))?;
     file.read("backfill", |value| backfill(value, &mut policy))?;
-    file.read("cycle", |value| {
-        value.table(&["mode"])?.read("mode", |it| it.choice(&[("auto", ())]))
-    })?;
+    file.read("cycle", |value| value.table(&["mode"])?.set("mode", &mut policy.cycle, cycle_mode))?;
     for entry in file.read("user", Value::entries)?.unwrap_or_default() {
         name::check("user name", entry.key).map_err(|message| entry.key_problem(message))?;
         if let Some(weight) = entry.table(&["weight"])?.read("weight", weight)? {
@@ -77,6 +77,15 @@ fn measure(value: &Value) -> Result<Measure, Problem> {
 
 fn order(value: &Value) -> Result<OrderBy, Problem> {
     value.choice(&[("fair", OrderBy::Fair), ("fifo", OrderBy::Fifo)])
+}
+
+fn cycle_mode(value: &Value) -> Result<CycleMode, Problem> {
+    let named = value.choice(&[("auto", CycleMode::Auto), ("manual", CycleMode::Manual)]);
+    named.or_else(|problem| match value.duration() {
+        Ok(period) if period.is_zero() => Ok(CycleMode::Auto),
+        Ok(period) => Ok(CycleMode::Every(period)),
+        Err(_) => Err(problem.help("or a period, such as \"60s\"")),
+    })
 }
 
 fn history(value: &Value, policy: &mut Policy) -> Result<(), Problem> {

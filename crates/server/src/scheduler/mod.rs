@@ -7,6 +7,7 @@
 mod agents;
 mod attempts;
 mod control;
+mod cycles;
 mod launch;
 mod restore;
 mod submit;

@@ -22,6 +22,7 @@ impl Scheduler {
         let document =
             Document { name: "the stored policy".to_owned(), text: self.store.policy()? };
         self.engine = Engine::new(then, self.read_policy(&document, &Amounts::new())?);
+        self.engine.set_paused(self.store.paused()?);
         (self.running, self.loaded) = Default::default();
         let mut nodes = Vec::new();
         for node in self.store.nodes()? {
