@@ -1,13 +1,14 @@
 //! `kill -9` loses nothing and repeats nothing.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use apportion_api::{Client, Command, NewJob, Request, Response};
 use nix::sys::signal::Signal;
 
-use crate::site::{Ran, Site, UNTIL_GO, eventually};
+use crate::site::{Ran, Site, UNTIL_GO, eventually, is_alive, signal};
 
 /// Notes that it ran, and exits with a code that depends on its id.
 const TASK: &str = "echo $APPORTION_JOB_ID >> runs; sleep 0.0$((APPORTION_JOB_ID % 4)); exit $((APPORTION_JOB_ID % 7))";
@@ -116,8 +117,8 @@ fn the_queue_the_policy_and_usage_come_back_whole() {
     site.run(&format!("cancel {}", array + 4)).ok();
     let before = site.jobs("--all");
 
-    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-        site.stop("up", signal);
+    for with in [Signal::SIGTERM, Signal::SIGKILL] {
+        site.stop("up", with);
         site.start("up --cpus 2");
         site.await_server();
         assert_eq!(site.jobs("--all"), before);
@@ -150,6 +151,29 @@ fn an_eviction_under_way_is_not_repeated_after_a_crash() {
     site.write("go", "");
     site.run(&format!("wait 1 {claimant}")).ok();
     assert_eq!(site.jobs("--all").iter().filter(|row| row["attempts"] == 2).count(), 1);
+}
+
+#[test]
+fn a_job_runs_again_after_its_machine_restarts() {
+    let mut site = Site::up("--cpus 1", "");
+    let id = site.submit("", "echo attempt $APPORTION_ATTEMPT; [ -e pids ] && exit; echo $PPID $$ > pids; exec sleep 300");
+    let pids = site.await_line("pids");
+    let line = site.stop("up", Signal::SIGKILL);
+    for pid in pids.split(' ').map(|pid| pid.parse().unwrap()) {
+        signal(pid, Signal::SIGKILL);
+        eventually("it died", || !is_alive(pid as i32));
+    }
+    // All that tells the keeper of a restart is that the boot in its journal is not this one.
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let mut journal = fs::read(site.state.join("agent/journal")).unwrap();
+    let position = journal.windows(36).position(|it| it == boot.trim().as_bytes()).unwrap();
+    journal[position] = b'x';
+    fs::write(site.state.join("agent/journal"), journal).unwrap();
+
+    site.start(&line);
+    site.await_server();
+    assert_eq!(site.ended(id)["history"][0]["outcome"], "its node restarted");
+    assert_eq!(site.run(&format!("logs {id}")).ok(), "attempt 1\nattempt 2\n");
 }
 
 #[test]

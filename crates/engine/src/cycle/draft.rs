@@ -144,10 +144,7 @@ impl<'a> Draft<'a> {
         for booking in self.larger_holders(node).iter().filter(|_| !self.borrows) {
             room = room.zip(&booking.slack, u64::min);
         }
-        room += &paper.freed(node);
-        // A node that has shrunk may be overfull, and the first victims then free nothing.
-        let class = cluster.class_of(node);
-        room = room.minus(&cluster[node].used_soon().minus(&class.capacity));
+        let (room, class) = (paper.room_with_victims(node, &room), cluster.class_of(node));
         let required = class.room_required(&self.shape.ask, &need, room.get(ResourceId::GPU));
         required.minus(&room).kind()
     }

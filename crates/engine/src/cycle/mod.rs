@@ -78,9 +78,9 @@ impl Engine {
         if let Means::Reclaim(victims) | Means::CallIn(victims) = &means {
             let loan = matches!(means, Means::CallIn(_));
             for &victim in victims {
-                self.upkeep
-                    .reclaimed
-                    .extend((!loan).then(|| (app, self.allocations.by_job[&victim].app)));
+                if !loan {
+                    self.upkeep.reclaimed.insert((app, self.allocations.by_job[&victim].app));
+                }
                 self.evict(victim, job, loan);
             }
         }

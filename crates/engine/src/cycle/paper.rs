@@ -54,6 +54,14 @@ impl<'a> Paper<'a> {
         self.by_node.get(&node).cloned().unwrap_or_default()
     }
 
+    /// What the victims add to `room` on a node. If it has shrunk under its jobs, that is less than
+    /// they held.
+    pub(super) fn room_with_victims(&self, node: NodeId, room: &Resources) -> Resources {
+        let cluster = &self.engine.cluster;
+        let overfull = cluster[node].used_soon().minus(&cluster.class_of(node).capacity);
+        room.plus(&self.freed(node)).minus(&overfull)
+    }
+
     pub(super) fn standing(&self, member: MemberId) -> Resources {
         let standing = &self.engine.tree[member].standing;
         self.by_member.get(&member).map_or_else(|| standing.clone(), |taken| standing.minus(taken))

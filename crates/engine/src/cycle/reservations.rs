@@ -155,7 +155,11 @@ impl Engine {
         let mut paper = Paper::new(self);
         borrowers.sorted_by_key(|&job| self.loss(job)).for_each(|job| paper.take(job));
         let fit = |paper: &Paper, node| {
-            self.cluster.fit(shape, node, &self.cluster[node].room_soon.plus(&paper.freed(node)))
+            self.cluster.fit(
+                shape,
+                node,
+                &paper.room_with_victims(node, &self.cluster[node].room_soon),
+            )
         };
         let parts = reservation.nodes.iter().map(|&node| Some(Part::new(node, fit(&paper, node)?)));
         let parts: Parts = parts.collect::<Option<_>>()?;

@@ -9,7 +9,9 @@ mod world;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
-use apportion_engine::{JobId, JobRange, Owner, Policy, Queue, Request, Role, Share, Time, Wait};
+use apportion_engine::{
+    JobId, JobRange, NodeSpec, Owner, Policy, Queue, Request, Role, Share, Time, Wait,
+};
 use fastrand::Rng;
 
 use crate::world::{
@@ -414,6 +416,35 @@ fn whatever_happens_every_job_ends_and_the_books_close() {
         }
         world.run_for(minutes(1));
         assert!(world.engine.shares(world.now).iter().all(|it| it.running == 0 && it.waiting == 0));
+    });
+}
+
+#[test]
+fn nodes_may_shrink_under_their_jobs_with_no_wait_and_no_grace() {
+    for_each_case(|random| {
+        let mut policy = random_policy(random, true);
+        vary_settings(&mut policy, random);
+        policy.reclaim.after = Some(Duration::from_secs(random.u64(..2)));
+        policy.reclaim.grace = Duration::from_secs(random.u64(..2) * 60);
+        let mut world = World::new(policy, mixed_nodes(random));
+        for _ in 0..25 {
+            let name = random.choice(&world.nodes).unwrap().name.clone();
+            let pinned = (random.u8(..8) == 0).then(|| name.clone());
+            let request = Request { node: pinned, ..mixed_request(random) };
+            let owner = random_owner(random, world.engine.policy());
+            world.submit(&owner, &request, random.u32(1..9), Some(minutes(random.u64(1..60))));
+            if random.u8(..3) == 0 {
+                let changed = NodeSpec { name, ..node(0, random.u64(1..17), 32, random.u64(..3)) };
+                world.engine.set_node(world.now, &changed).unwrap();
+            }
+            world.run_for(Duration::from_secs(random.u64(..300)));
+        }
+        let ids: Vec<_> = world.jobs.keys().copied().collect();
+        let cancelled: u64 =
+            ids.into_iter().map(|id| world.engine.cancel(world.now, id.into())).sum();
+        assert_eq!(cancelled as usize, world.jobs.values().filter(|job| !job.ended).count());
+        world.run_for(minutes(2));
+        assert!(world.jobs.values().all(|job| job.ended));
     });
 }
 
