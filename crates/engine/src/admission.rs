@@ -46,6 +46,15 @@ pub enum Refusal {
         /// The maximum.
         max: u64,
     },
+    /// It is larger than what other queues' unlent guarantees leave.
+    Unlent {
+        /// The resource.
+        resource: String,
+        /// What the job needs over all its nodes.
+        asked: u64,
+        /// What they leave.
+        left: u64,
+    },
     /// It is protected, needs several nodes, and is larger than protected work may be.
     OverMaxProtected,
 }
@@ -135,6 +144,17 @@ impl Engine {
                 let resource = catalog.name(resource).to_owned();
                 return Err(Refusal::OverMax { queue, resource, asked, max });
             }
+        }
+        // With nodes down, the tree has the limits of a smaller cluster.
+        let place = self
+            .tree
+            .find_queue(queue)
+            .filter(|_| self.cluster.classes.iter().all(|(_, it)| it.nodes_up == it.nodes));
+        let mut caps = place.into_iter().flat_map(|queue| self.caps(queue, &|_, _| 0));
+        if let Some(cap) = caps.find(|cap| cap.unlent > 0 && total.get(cap.resource) > cap.most()) {
+            let (resource, asked) =
+                (catalog.name(cap.resource).to_owned(), total.get(cap.resource));
+            return Err(Refusal::Unlent { resource, asked, left: cap.most() });
         }
         let guaranteed = |(path, _): (&String, _)| {
             self.tree

@@ -106,9 +106,13 @@ impl Engine {
                 ranks.push(batch.rank());
             }
         }
-        let firsts = groups
-            .iter()
-            .filter_map(|(key, (_, ranks))| Some((key.0, key.1, ranks.iter().min()?.1)));
+        let firsts = groups.iter().filter_map(|(&(app, shape), (_, ranks))| {
+            let first = match self.tree.line_of(app) {
+                Some(_) => ranks.iter().map(|rank| rank.1).min()?,
+                None => ranks.iter().min()?.1,
+            };
+            Some((app, shape, first))
+        });
         assert_eq!(self.order.audit(&self.tree), firsts.collect());
         assert_eq!(self.backlog.groups.len(), groups.len());
         for (&(app, shape_id), (offered, _)) in &groups {

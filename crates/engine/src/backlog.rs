@@ -85,6 +85,21 @@ pub(crate) struct Group {
     pub(crate) offered: u64,
 }
 
+impl Group {
+    /// Where it stands: by its first job, or, in line with other users' work, by its oldest, so
+    /// that a user's priorities move their jobs only among themselves.
+    pub(crate) fn place(&self, by_age: bool) -> Option<JobRank> {
+        let first = self.batches.keys().next().copied();
+        if !by_age {
+            return first;
+        }
+        let next_priority = |&(priority, _): &JobRank| {
+            self.batches.range((priority, JobId(u64::MAX))..).next().map(|(&rank, _)| rank)
+        };
+        std::iter::successors(first, next_priority).map(|(_, job)| (Reverse(0), job)).min()
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Backlog {
     pub(crate) batches: Table<BatchId, Batch>,
@@ -149,7 +164,8 @@ impl Engine {
         let new_group = || Group { shape, batches: BTreeMap::new(), offered: 0 };
         let group = self.backlog.groups.entry((app, shape)).or_insert_with(new_group);
         group.offered = group.offered + u64::from(after) - u64::from(before);
-        let first_before = group.batches.keys().next().copied();
+        let by_age = self.tree.line_of(app).is_some();
+        let first_before = group.place(by_age);
         if before == 0 {
             group.batches.insert(rank, id);
             self.ageing.join(self.tree.user_of(app), in_line);
@@ -157,7 +173,7 @@ impl Engine {
             group.batches.remove(&rank);
             self.ageing.leave(self.tree.user_of(app), in_line);
         }
-        let first_after = group.batches.keys().next().copied();
+        let first_after = group.place(by_age);
 
         if first_before.is_none() {
             self.shapes.begin_waiting(shape);

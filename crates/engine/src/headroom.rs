@@ -57,13 +57,22 @@ impl Engine {
         counted: &impl Fn(MemberId, ResourceId) -> u64,
     ) -> Resources {
         let member = &self.tree[id];
-        let mut within = Resources::default();
-        member.keepers.iter().for_each(|&child| within += &self.unlent(child, counted));
+        let within = self.unlent_below(id, counted);
         let own = member.guarantee.iter().filter(|_| !member.lends);
         within.zip(
             &own.map(|(it, amount)| (it, amount.saturating_sub(counted(id, it)))).collect(),
             u64::max,
         )
+    }
+
+    pub(crate) fn unlent_below(
+        &self,
+        id: MemberId,
+        counted: &impl Fn(MemberId, ResourceId) -> u64,
+    ) -> Resources {
+        let mut total = Resources::default();
+        self.tree[id].keepers.iter().for_each(|&child| total += &self.unlent(child, counted));
+        total
     }
 
     /// How much more an app may take before one of its caps is reached.

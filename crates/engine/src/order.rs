@@ -135,20 +135,12 @@ impl Order {
         if from == to {
             return;
         }
-        let line = tree.line_of(app);
-        // A user's priorities must not move their jobs past anyone else's.
-        let place =
-            |(priority, job): JobRank| (if line.is_some() { Reverse(0) } else { priority }, job);
-        let (from, to) = (from.map(place), to.map(place));
-        let lane = self.open(tree, line.unwrap_or(app), kind);
-        let Lane { shapes, cursor, .. } = &mut self.lanes[lane];
+        let lane = self.open(tree, tree.line_of(app).unwrap_or(app), kind);
+        let shapes = &mut self.lanes[lane].shapes;
         if let Some(from) = from {
             shapes.remove(&from);
         }
         shapes.extend(to.map(|to| (to, (app, shape))));
-        if to.is_some() && to <= cursor.get().job {
-            cursor.set(Cursor::default());
-        }
         self.close_if_empty(lane);
     }
 

@@ -68,6 +68,8 @@ pub(crate) struct Member {
     pub(crate) lends: bool,
     /// The children in whose subtrees some guarantee is not lent.
     pub(crate) keepers: BTreeSet<MemberId>,
+    /// What they keep idle, as of the last dues. It is part of this member's guarantee.
+    pub(crate) kept_idle: Resources,
     pub(crate) max: Ceiling,
 
     pub(crate) running: u32,
@@ -111,6 +113,7 @@ impl Member {
             guarantee: Resources::default(),
             lends: true,
             keepers: BTreeSet::new(),
+            kept_idle: Resources::default(),
             max: Ceiling::default(),
             running: 0,
             held: Resources::default(),
@@ -140,14 +143,18 @@ impl Member {
     /// Whether `amounts` stays within its guarantee, for a job of this kind.
     pub(crate) fn guarantees(&self, kind: ResourceSet, amounts: &Resources) -> bool {
         let resources = self.guaranteed_for(kind);
-        let within = |resource| amounts.get(resource) <= self.guarantee.get(resource);
+        let within = |resource| {
+            amounts.get(resource) + self.kept_idle.get(resource) <= self.guarantee.get(resource)
+        };
         !resources.is_empty() && resources.iter().all(within)
     }
 
     /// Whether `amounts` leaves some of its guarantee for a job of this kind.
     pub(crate) fn is_under_guarantee(&self, kind: ResourceSet, amounts: &Resources) -> bool {
         let resources = self.guaranteed_for(kind);
-        let under = |resource| amounts.get(resource) < self.guarantee.get(resource);
+        let under = |resource| {
+            amounts.get(resource) + self.kept_idle.get(resource) < self.guarantee.get(resource)
+        };
         !resources.is_empty() && resources.iter().all(under)
     }
 

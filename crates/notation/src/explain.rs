@@ -1,6 +1,8 @@
 //! The engine's typed answers, in words.
 
-use apportion_engine::{Amounts, Bound, Limits, Measure, Policy, Refusal, Wait, names};
+use apportion_engine::{
+    Amounts, Bound, Limit, Limits, Measure, OrderBy, Policy, Queue, Refusal, Wait, names,
+};
 use itertools::Itertools;
 
 use crate::name;
@@ -32,6 +34,11 @@ pub fn refusal(refusal: &Refusal) -> String {
             "the job needs {}, and queue {queue} may hold at most {}",
             show_amount(resource, *asked as f64),
             show_amount(resource, *max as f64),
+        ),
+        Refusal::Unlent { resource, asked, left } => format!(
+            "the job needs {}, and guarantees that other queues do not lend leave {}",
+            show_amount(resource, *asked as f64),
+            show_amount(resource, *left as f64),
         ),
         Refusal::OverMaxProtected => {
             "the job is larger than all protected work may be (reclaim.max_protected)".to_owned()
@@ -102,6 +109,16 @@ pub fn warnings(policy: &Policy, limits: &Limits, capacity: &Amounts) -> Vec<Str
         ));
     }
     for queue in &policy.queues {
+        let parent = Queue::lineage(&queue.path).nth(1).unwrap_or_default();
+        if queue.lend
+            && queue.guarantee != Limit::default()
+            && policy.order_in(parent) == OrderBy::Fifo
+        {
+            warnings.push(format!(
+                "nothing is reclaimed under \"fifo\", so the guarantee of {} holds only with lend = false",
+                queue.path
+            ));
+        }
         for (resource, &max) in &limits.queues[&queue.path].max {
             if matches!(policy.bound(&queue.guarantee, resource), Some(Bound::Amount(it)) if it > max)
             {

@@ -118,6 +118,19 @@ fn a_queue_that_the_policy_lacks_has_the_defaults_and_is_warned_of() {
 }
 
 #[test]
+fn guarantees_that_bar_a_job_or_cannot_hold_are_warned_of() {
+    let text = "nodes = [{ cpu = 4 }]
+        policy.order = 'fifo'
+        policy.queue = { kept = { guarantee = { cpu = 2 }, lend = false }, lent.guarantee = { cpu = 1 } }
+        jobs = [{ user = 'bob', cpu = 3, runtime = '1s' }, { user = 'bob', queue = 'kept', cpu = 4, runtime = '1s' }]";
+    let scenario = scenario(text).unwrap();
+    let report = run(&scenario, |_| {}).unwrap();
+    assert_eq!((report.summary.jobs, report.summary.skipped, report.warnings.len()), (1, 1, 2));
+    assert!(report.warnings[0].contains("guarantee of lent holds only"), "{:?}", report.warnings);
+    assert!(report.warnings[1].ends_with("do not lend leave 2 CPUs"), "{:?}", report.warnings);
+}
+
+#[test]
 fn a_small_use_is_recorded_however_often_the_books_are_updated() {
     let usage = |tick: &str| {
         let text = format!(

@@ -181,6 +181,9 @@ impl<'a> Prepared<'a> {
             .as_ref()
             .and_then(|it| it.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next());
         let by = interpreter.map(|it| format!(" with {}", path(it.trim_ascii()).display()));
+        let exists = job.arguments[0].contains(&b'/') && path(&job.arguments[0]).is_file();
+        let unnamed = exists && error.kind() == io::ErrorKind::NotFound;
+        let by = by.or(unnamed.then(|| " with the interpreter that it names".to_owned()));
         let action = format!("run {}{}", path(&job.arguments[0]).display(), by.unwrap_or_default());
         let failure = Failure::new(&action, error);
         let _ = writeln!(io::stderr(), "apportion: {}", failure.message);

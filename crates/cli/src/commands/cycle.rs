@@ -28,8 +28,14 @@ pub(crate) enum Cycle {
 
 pub(crate) fn cycle(mut connection: Connection, command: &Cycle) -> Result<()> {
     let (action, format) = match *command {
-        Cycle::Pause => return connection.cycle(CycleAction::Pause).map(drop),
-        Cycle::Resume => return connection.cycle(CycleAction::Resume).map(drop),
+        Cycle::Pause => {
+            return connection.cycle(CycleAction::Pause).map(|_| say("cycles are paused"));
+        }
+        Cycle::Resume => {
+            return connection
+                .cycle(CycleAction::Resume)
+                .map(|_| say("cycles follow the policy's cycle.mode again"));
+        }
         Cycle::Run { dry_run: true, format } => (CycleAction::DryRun, format),
         Cycle::Run { dry_run: false, format } => (CycleAction::Run, format),
     };

@@ -4,12 +4,13 @@ use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
 use apportion_api::node::LogChunk;
-use apportion_api::{JobDetail, JobFilter, JobRow};
+use apportion_api::{ClientError, JobDetail, JobFilter, JobRow};
 use apportion_notation::name::is_printable;
 use clap::Args;
 use nix::unistd::{User, geteuid};
 
 use crate::connection::Connection;
+use crate::table::say;
 
 #[derive(Debug, Args)]
 pub(crate) struct Logs {
@@ -35,11 +36,25 @@ pub(crate) fn logs(mut connection: Connection, &Logs { id, follow }: &Logs) -> R
         || User::from_uid(geteuid()).ok().flatten().is_some_and(|it| it.name == detail.submitter);
     let escape = io::stdout().is_terminal() && !own();
     let mut printer = Printer::new(&detail, follow, escape);
+    let mut unreadable = 0;
     connection.jobs(&JobFilter { ended: true, id: Some(id), user: None }, |connection, rows| {
         let may_have_log = |row: &&JobRow| row.attempts > 0 || (follow && !row.state.has_ended());
-        rows.iter().filter(may_have_log).try_for_each(|row| printer.print(connection, row.id))?;
+        for row in rows.iter().filter(may_have_log) {
+            match printer.print(connection, row.id) {
+                Err(error)
+                    if detail.tasks.is_some()
+                        && matches!(error.downcast_ref(), Some(ClientError::Failure(_))) =>
+                {
+                    say(&format!("warning: {error}"));
+                    unreadable += 1;
+                }
+                result => result?,
+            }
+        }
         Ok(true)
-    })
+    })?;
+    anyhow::ensure!(unreadable == 0, "{unreadable} of the logs could not be read");
+    Ok(())
 }
 
 /// Prints the logs of a job, or of an array's tasks in turn.
@@ -55,6 +70,11 @@ impl Printer {
     pub(crate) fn new(detail: &JobDetail, follow: bool, escape: bool) -> Self {
         let output = detail.private.as_ref().map_or("", |private| &private.output);
         Self { follow, escape, shared: !output.contains("%j") && !output.contains("%a"), offset: 0 }
+    }
+
+    /// A shared log is only appended to, so this much of it was there before.
+    pub(crate) fn skip_if_shared(&mut self, bytes: u64) {
+        self.offset = bytes;
     }
 
     pub(crate) fn print(&mut self, connection: &mut Connection, id: u64) -> Result<()> {

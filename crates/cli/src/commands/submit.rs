@@ -144,13 +144,16 @@ pub(crate) fn submit(mut connection: Connection, Submit { hold, job }: Submit) -
 }
 
 pub(crate) fn run(mut connection: Connection, job: Job) -> Result<ExitCode> {
+    let appended_to = job.output.as_ref().filter(|_| job.array.is_some());
+    let earlier_output =
+        appended_to.and_then(|path| path.metadata().ok()).map_or(0, |file| file.len());
     let job = job.into_new(false)?;
     // From before the job exists, so that no interrupt can leave it behind.
     let signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     let id = connection.submit(job)?;
     connection.outlast_restarts();
     let interrupted = cancel_on_signal(signals, connection.folder.clone(), id);
-    let code = follow(&mut connection, id)
+    let code = follow(&mut connection, id, earlier_output)
         .inspect_err(|_| drop(connection.control(Action::Cancel, &[id])))?;
     Ok(ExitCode::from(match interrupted.load(Ordering::SeqCst) {
         0 => code,
@@ -179,13 +182,14 @@ fn cancel_on_signal(mut signals: Signals, folder: PathBuf, id: u64) -> Arc<Atomi
 }
 
 /// Streams each task's output in turn, and returns the first exit code that is not 0.
-fn follow(connection: &mut Connection, id: u64) -> Result<u8> {
+fn follow(connection: &mut Connection, id: u64, earlier_output: u64) -> Result<u8> {
     let detail = connection.job(id)?;
     if let (State::Pending, Some(reason)) = (detail.row.state, &detail.row.reason) {
         say(&format!("job {id} is queued: {reason}"));
     }
     let mut code = 0;
     let mut printer = logs::Printer::new(&detail, true, false);
+    printer.skip_if_shared(earlier_output);
     for task in detail.tasks.map_or(id..=id, |tasks| id + 1..=id + tasks.total()) {
         // A job may well delete its own log, and is not to be cancelled for it.
         match printer.print(connection, task) {

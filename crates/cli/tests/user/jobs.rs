@@ -108,9 +108,12 @@ fn a_script_is_copied_when_it_is_submitted() {
 fn a_launch_error_names_its_path() {
     let site = Site::up("--cpus 2", "");
     site.write("bad.sh", "#!/no/such/shell\n");
+    site.write("bad.py", "#!/no/such/python\n");
+    fs::set_permissions(site.work.join("bad.py"), fs::Permissions::from_mode(0o755)).unwrap();
     let output = site.work.join("no/such/folder/log");
     for (line, cause) in [
         ("-- /no/such/program", "cannot run /no/such/program: No such file".to_owned()),
+        ("bad.py", "cannot run ./bad.py with the interpreter that it names".to_owned()),
         ("bad.sh", "cannot run bad.sh with /no/such/shell".to_owned()),
         ("--output no/such/folder/log -- true", format!("cannot open {}", output.display())),
     ] {
@@ -150,6 +153,11 @@ fn an_array_keeps_to_its_throttle() {
     assert_eq!(site.read("1-18.log"), "1 18\n");
     assert_eq!(site.run(&format!("logs {array}")).ok(), "1 10\n1 12\n1 14\n1 18\n");
     assert_eq!(site.job(array)["tasks"]["succeeded"], 4);
+    fs::remove_file(site.work.join("1-10.log")).unwrap();
+    let rest = site.run(&format!("logs {array}"));
+    assert!(
+        rest.code == 1 && rest.stdout == "1 12\n1 14\n1 18\n" && rest.stderr.contains("1-10.log")
+    );
 }
 
 #[test]
@@ -158,10 +166,7 @@ fn tasks_that_share_a_log_all_keep_their_lines() {
     site.run(&format!("wait {}", site.submit("--array 1-20 --output all.log", "echo line"))).ok();
     assert_eq!(site.read("all.log"), "line\n".repeat(20));
     assert_eq!(site.run("logs 1").ok(), "line\n".repeat(20));
-    assert_eq!(
-        site.run("run --array 1-3 --output three.log -- echo line").ok(),
-        "line\n".repeat(3)
-    );
+    assert_eq!(site.run("run --array 1-3 --output all.log -- echo new").ok(), "new\n".repeat(3));
 }
 
 #[test]

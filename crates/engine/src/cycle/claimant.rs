@@ -16,9 +16,9 @@ pub(super) struct Claimant<'a> {
     pub(super) lineage: Lineage,
     pub(super) kind: ResourceSet,
     total: Resources,
-    /// From this depth down, its owners stay within their dues. So it may take only from jobs
-    /// that share at least this much of its lineage.
-    reach: usize,
+    /// A bit for each depth from which its owners all stay within their dues, so that it may take
+    /// from the siblings of the owner there.
+    reach: u64,
 }
 
 /// What the tests need to know of a running job.
@@ -45,7 +45,7 @@ impl Engine {
 }
 
 impl<'a> Claimant<'a> {
-    /// `None` if the job would take its own app past its due.
+    /// `None` if there is nobody that it could take from.
     pub(super) fn new(
         engine: &'a Engine,
         app: MemberId,
@@ -54,18 +54,23 @@ impl<'a> Claimant<'a> {
     ) -> Option<Self> {
         let tree = &engine.tree;
         let lineage = tree.lineage(app);
-        let within_due = |&&id: &&MemberId| {
+        let (mut reach, mut below_within_due) = (0, true);
+        for (depth, &id) in lineage.iter().enumerate().rev() {
             let after = tree[id].standing.plus(&total);
-            Weights::BOTH.iter().all(|it| it.due(&tree[id]).covers(&after, kind, &tree.scale))
-        };
-        let reach = lineage.len() - lineage.iter().rev().take_while(within_due).count();
-        (reach < lineage.len()).then_some(Self { engine, lineage, kind, total, reach })
+            // A queue gets its guarantee even if each member's part of it is less than one job.
+            below_within_due = (below_within_due || tree[id].guarantees(kind, &after))
+                && Weights::BOTH
+                    .iter()
+                    .all(|it| it.due(&tree[id]).covers(&after, kind, &tree.scale));
+            reach |= u64::from(below_within_due) << depth;
+        }
+        (reach != 0).then_some(Self { engine, lineage, kind, total, reach })
     }
 
     /// Whether it may take from the siblings of its owner at `depth`.
     pub(super) fn may_take_at(&self, depth: usize) -> bool {
         let parent = depth.checked_sub(1).map_or(ROOT, |above| self.lineage[above]);
-        depth >= self.reach && self.engine.tree[parent].order == OrderBy::Fair
+        self.reach >> depth & 1 == 1 && self.engine.tree[parent].order == OrderBy::Fair
     }
 
     fn user(&self) -> MemberId {

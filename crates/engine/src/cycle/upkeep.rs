@@ -122,7 +122,7 @@ impl Engine {
         if self.tree.set_orders(ROOT, &self.policy) {
             self.order = Order::default();
             for (&(app, shape), group) in &self.backlog.groups {
-                let first = group.batches.keys().next().copied();
+                let first = group.place(self.tree.line_of(app).is_some());
                 self.order.shift(&self.tree, (app, shape, self.shapes[shape].kind), None, first);
             }
         }
@@ -197,6 +197,8 @@ impl Engine {
         self.upkeep.penalised = self.weigh_history(ROOT, 1.0);
         let dues = if self.upkeep.penalised { self.dues(Weights::WithHistory) } else { dues };
         for (id, due) in dues {
+            self.tree[id].kept_idle =
+                self.unlent_below(id, &|id, it| self.tree[id].standing.get(it));
             self.tree[id].due_with_history = due;
             self.order.rerank(&self.tree, id);
         }

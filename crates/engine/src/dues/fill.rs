@@ -110,15 +110,19 @@ impl Branch {
             .fold(wanted, |most, bound| most.min(bound.1))
     }
 
-    /// Lowers each maximum by the guarantees below it that are neither wanted nor lent. Returns
+    /// Lowers each limit by the guarantees below it that are neither wanted nor lent. Returns
     /// what this subtree so keeps from the rest.
     pub(super) fn withhold_unlent(&mut self) -> Fluid {
         let mut unlent = std::mem::take(&mut self.unlent);
         self.children.iter_mut().for_each(|child| unlent += &child.withhold_unlent());
         self.max.iter_mut().for_each(|(it, max)| *max = (*max - unlent.get(*it)).max(0.0));
+        let within = unlent.clone();
         for &(it, guarantee) in self.guarantee.iter().filter(|_| !self.lends) {
-            unlent.set(it, unlent.get(it).max(guarantee - self.most_wanted(it)));
+            unlent.set(it, within.get(it).max(guarantee - self.most_wanted(it)));
         }
+        self.guarantee
+            .iter_mut()
+            .for_each(|(it, amount)| *amount = (*amount - within.get(*it)).max(0.0));
         unlent
     }
 
