@@ -55,7 +55,7 @@ impl Engine {
         self.refresh_usage();
         let dues_are_fresh = self.refresh_dues();
         self.place();
-        // A claim takes its job out of the line, which may free a reservation for another.
+        // Reclaim can free a reservation, or room under a cap, for some other job.
         if dues_are_fresh && self.reclaim() {
             self.place();
         }

@@ -34,16 +34,16 @@ impl Sieve for Content<'_> {
 }
 
 impl Engine {
-    /// Returns whether any claim was made.
+    /// Returns whether anyone's standing has changed.
     pub(super) fn reclaim(&mut self) -> bool {
         if self.tree[ROOT].due.rationed {
             self.wake_if_history_matters();
             self.order.begin_walk();
             if self.next_claimant().is_some() {
-                self.count_on_expiring_jobs();
+                let expiring = self.count_on_expiring_jobs();
                 self.count_just_placed();
                 self.plan_reservations();
-                return self.make_claims();
+                return self.make_claims() || expiring;
             }
         }
         false
@@ -117,11 +117,13 @@ impl Engine {
     }
 
     /// Waiting for a job that ends within the grace is as quick as evicting one, and loses nothing.
-    fn count_on_expiring_jobs(&mut self) {
+    fn count_on_expiring_jobs(&mut self) -> bool {
+        let before = self.allocations.deadlines.len();
         while let Some(&(deadline, job)) = self.allocations.deadlines.first()
             && deadline <= self.now + self.policy.reclaim.grace
         {
             self.mark_leaving(job, Phase::Expiring);
         }
+        self.allocations.deadlines.len() < before
     }
 }

@@ -19,7 +19,7 @@ use crate::world::{
     random_policy, vary_orders, vary_settings,
 };
 
-const ONCE_FAILED: [u64; 8] = [118, 455, 782, 787, 1065, 1125, 2599, 5595];
+const ONCE_FAILED: [u64; 9] = [118, 455, 711, 782, 787, 1065, 1125, 2599, 5595];
 
 fn for_each_case(property: impl Fn(&mut Rng)) {
     let cases = std::env::var("PROMISE_CASES").map_or(100, |count| count.parse().unwrap());
