@@ -83,6 +83,10 @@ impl Engine {
     ) -> Ceiling {
         let counted = |id: MemberId, resource| counted(&self.tree[id], resource);
         let mut headroom = Ceiling::default();
+        let is_open = |id| self.tree[id].max == headroom && self.tree[id].keepers.is_empty();
+        if self.tree.ancestors(app).all(is_open) {
+            return headroom;
+        }
         for cap in self.caps(app, &counted) {
             headroom
                 .lower(cap.resource, cap.most().saturating_sub(counted(cap.owner, cap.resource)));
