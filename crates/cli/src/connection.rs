@@ -69,6 +69,15 @@ impl Connection {
         expect!(self, Request::Progress { ids: ids.to_vec(), seen }, Response::Progress(it) => it)
     }
 
+    /// Waits until all of these jobs have ended.
+    pub(crate) fn await_end(&mut self, ids: &[u64]) -> Result<Progress> {
+        let mut progress = self.progress(ids, None)?;
+        while progress.ended() < progress.total() {
+            progress = self.progress(ids, Some(progress))?;
+        }
+        Ok(progress)
+    }
+
     /// Some bytes, and whether the job had ended before they were read.
     pub(crate) fn log(&mut self, id: u64, offset: u64, follow: bool) -> Result<(LogChunk, bool)> {
         expect!(self, Request::Log { id, offset, follow }, Response::Log { chunk, ended } => (chunk, ended))

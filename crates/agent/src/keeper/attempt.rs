@@ -176,12 +176,7 @@ impl Attempt {
             self.look_again(deadline);
         } else if self.record.kill_at_ms.is_none_or(|at| at > deadline + self.record.limit_grace_ms)
         {
-            self.stop(
-                StopCause::TimeLimit,
-                self.record.limit_grace_ms,
-                now_ms.min(deadline),
-                folder,
-            );
+            self.stop(StopCause::TimeLimit, self.record.limit_grace_ms, deadline, folder);
         }
     }
 

@@ -62,10 +62,7 @@ fn play(state: &Path, interrupted: &AtomicBool) -> Result<()> {
     let played = stage.tell_story();
     // Whatever happened, no job is left behind.
     stage.connection.control(Action::Cancel, &stage.arrays)?;
-    let mut progress = stage.connection.progress(&stage.arrays, None)?;
-    while progress.ended() < progress.total() {
-        progress = stage.connection.progress(&stage.arrays, Some(progress))?;
-    }
+    stage.connection.await_end(&stage.arrays)?;
     played
 }
 

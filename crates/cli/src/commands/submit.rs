@@ -198,11 +198,7 @@ fn follow(connection: &mut Connection, id: u64, earlier_output: u64) -> Result<u
             }
             result => result?,
         }
-        let mut seen = None;
-        while seen.is_none_or(|progress: apportion_api::Progress| progress.ended() == 0) {
-            seen = Some(connection.progress(&[task], seen)?);
-        }
-        if seen.is_some_and(|progress| progress.succeeded == 0) {
+        if connection.await_end(&[task])?.succeeded == 0 {
             let row = connection.job(task)?.row;
             let exit_code = row.exit_code.filter(|&code| code != 0).unwrap_or(1);
             let reason = row.reason.unwrap_or_default();

@@ -92,9 +92,14 @@ impl<'a> Claimant<'a> {
         left: &Resources,
         kind: ResourceSet,
     ) -> bool {
-        let (engine, kinds) = (self.engine, kind & self.kind);
-        let ours = engine.weighted_shares(own, &engine.tree[own].standing.plus(&self.total), kinds);
-        let theirs = engine.weighted_shares(rival, left, kinds);
+        let kinds = kind & self.kind;
+        self.stays_within(own, kinds, self.engine.weighted_shares(rival, left, kinds))
+    }
+
+    /// Whether an owner, with this job counted, would be above neither of these shares.
+    fn stays_within(&self, own: MemberId, kinds: ResourceSet, theirs: [u64; 2]) -> bool {
+        let standing = self.engine.tree[own].standing.plus(&self.total);
+        let ours = self.engine.weighted_shares(own, &standing, kinds);
         ours[0] <= theirs[0] && ours[1] <= theirs[1]
     }
 
@@ -128,13 +133,7 @@ impl<'a> Claimant<'a> {
     /// False if a sibling of the owner at `depth` that is left with no more than these weighted
     /// shares, by the largest measure, could not lose a job to it.
     pub(super) fn might_outrank(&self, depth: usize, theirs: [u64; 2]) -> bool {
-        let own = self.lineage[depth];
-        let ours = self.engine.weighted_shares(
-            own,
-            &self.engine.tree[own].standing.plus(&self.total),
-            self.kind,
-        );
-        (ours[0] <= theirs[0] && ours[1] <= theirs[1]) || self.is_guaranteed(depth)
+        self.stays_within(self.lineage[depth], self.kind, theirs) || self.is_guaranteed(depth)
     }
 
     /// False if no job below `rival` could pass. `depth` is given for a sibling of an owner.

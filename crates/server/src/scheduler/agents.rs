@@ -60,11 +60,9 @@ impl Agents {
     pub(super) fn renumber(&mut self, engine: &Engine) {
         self.by_connection.clear();
         for agent in std::mem::take(&mut self.by_node).into_values() {
-            engine
-                .find_node(&agent.link.info.name)
-                .into_iter()
-                .zip([agent])
-                .for_each(|(node, agent)| self.insert(node, agent));
+            if let Some(node) = engine.find_node(&agent.link.info.name) {
+                self.insert(node, agent);
+            }
         }
     }
 
