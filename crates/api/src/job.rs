@@ -17,6 +17,14 @@ pub struct NewJob {
     pub queue: Option<String>,
     /// The app; with none, `default`.
     pub app: Option<String>,
+    /// The class; with none, the policy's default.
+    pub class: Option<String>,
+    /// The quality of service; with none, the policy's default.
+    pub qos: Option<String>,
+    /// To run only in room that no other work wants.
+    pub nice: bool,
+    /// The labels that its nodes must have, such as `ssd,!old`.
+    pub constraint: Option<String>,
     /// Whom to charge instead of the submitter. For administrators.
     pub charge_to: Option<String>,
     /// Thousandths of a CPU.
@@ -27,7 +35,7 @@ pub struct NewJob {
     pub gpus: u64,
     /// The only model of GPU that will do.
     pub gpu_model: Option<String>,
-    /// Resources that nodes declare.
+    /// Resources that nodes declare, or that the cluster counts.
     pub resources: BTreeMap<String, u64>,
     /// How many nodes.
     pub nodes: u32,
@@ -49,6 +57,33 @@ pub struct NewJob {
     pub output: Option<ByteBuf>,
     /// What to run.
     pub command: Command,
+}
+
+/// Changes to a job that waits. Each is as in [`NewJob`], and `None` leaves the setting alone. An
+/// empty text, or 0 as a limit or a count, removes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each field is that of the same name in `NewJob`")]
+pub struct Revision {
+    pub name: Option<String>,
+    pub queue: Option<String>,
+    pub app: Option<String>,
+    pub class: Option<String>,
+    pub qos: Option<String>,
+    pub nice: Option<bool>,
+    pub constraint: Option<String>,
+    pub millicpus: Option<u64>,
+    pub memory: Option<u64>,
+    pub gpus: Option<u64>,
+    pub gpu_model: Option<String>,
+    pub resources: BTreeMap<String, u64>,
+    pub nodes: Option<u32>,
+    pub time_limit_ms: Option<u64>,
+    pub priority: Option<i32>,
+    pub protect: Option<bool>,
+    /// The most of an array's tasks that may run at once.
+    pub throttle: Option<u32>,
+    /// It no longer waits for other jobs.
+    pub drop_dependencies: bool,
 }
 
 /// What to run, and in what surroundings. Paths and arguments are bytes, as the kernel has them.

@@ -3,6 +3,7 @@
 //! A message is a length and then MessagePack with named fields, so a field can be added without
 //! a new [`VERSION`]. That matters most to a keeper, which outlives the binary that started it.
 
+pub mod administration;
 mod client;
 pub mod folder;
 pub mod frame;
@@ -10,12 +11,16 @@ mod job;
 pub mod node;
 mod request;
 mod view;
+pub mod why;
 
 pub use client::{Client, ClientError};
-pub use job::{Array, Command, Credentials, IndexRun, NewJob, Warning};
-pub use request::{Action, CycleAction, Failure, Hello, JobFilter, Request, Response, Role};
+pub use job::{Array, Command, Credentials, IndexRun, NewJob, Revision, Warning};
+pub use request::{
+    Action, CycleAction, Failure, Hello, JobFilter, Listing, Request, Response, Role,
+};
 pub use view::{
-    AttemptView, JobDetail, JobRow, Number, PlanStep, Private, Progress, ShareRow, State,
+    AttemptView, JobDetail, JobRow, NodeRow, Number, PlanStep, Private, Progress, ShareRow, State,
+    Tenure,
 };
 
 /// The version of the protocol. Peers that differ in it refuse each other.

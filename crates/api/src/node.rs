@@ -5,7 +5,7 @@
 //! only once the exit is on its own disk. So after any crash the [`Notice::Inventory`] tells the
 //! server exactly which launches never arrived, and no attempt runs twice.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,8 @@ pub struct NodeInfo {
     pub capacity: BTreeMap<String, u64>,
     /// The model of its GPUs.
     pub gpu_model: Option<String>,
+    /// What constraints can ask for.
+    pub labels: BTreeSet<String>,
     /// Whose jobs it runs.
     pub accepts: Accepts,
 }

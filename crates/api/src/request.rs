@@ -1,12 +1,14 @@
 //! What a client asks, and what the server answers.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use crate::job::NewJob;
+use crate::administration::{
+    Administration, AuditRow, MaintenanceRow, Preview, SetAsideRow, UsageRow,
+};
+use crate::job::{NewJob, Revision};
 use crate::node::{LogChunk, NodeInfo};
-use crate::view::{JobDetail, JobRow, PlanStep, Progress, ShareRow};
+use crate::view::{JobDetail, JobRow, NodeRow, PlanStep, Progress, ShareRow};
+use crate::why::Why;
 
 /// The first message on a connection to the server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,6 +33,22 @@ pub enum Role {
 pub enum Request {
     /// Answered by [`Response::Submitted`], once the job is on disk.
     Submit(Box<NewJob>),
+    /// Answered by [`Response::Why`], or refused as the submission would be. Changes nothing.
+    DryRun(Box<NewJob>),
+    /// Answered by [`Response::Why`].
+    Why(u64),
+    /// Answered by [`Response::Done`].
+    Update(u64, Box<Revision>),
+    /// Answered by [`Response::Done`].
+    Administer {
+        /// Chosen at random by the client. A second request with it does nothing.
+        #[serde(with = "serde_bytes")]
+        key: [u8; 16],
+        /// What to do.
+        act: Administration,
+    },
+    /// Answered by the response of the same name.
+    List(Listing),
     /// Answered by [`Response::Jobs`].
     Jobs {
         /// Which jobs.
@@ -64,13 +82,28 @@ pub enum Request {
     Cycle(CycleAction),
     /// Answered by [`Response::Policy`].
     Policy,
-    /// Answered by [`Response::Applied`].
+    /// Answered by [`Response::Applied`], or in a dry run by [`Response::Preview`].
     ApplyPolicy {
+        /// Only say what would change.
+        dry_run: bool,
         /// The file's name, for errors.
         name: String,
         /// Its text.
         text: String,
     },
+}
+
+/// What can be listed, beside jobs and shares.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Listing {
+    /// Everyone's history.
+    Usage,
+    /// Room that is kept for queues.
+    SetAside,
+    /// Maintenance that is planned or under way.
+    Maintenance,
+    /// At most this many of the latest things that administrators did, oldest first.
+    Audit(u32),
 }
 
 /// Which jobs a listing has.
@@ -111,8 +144,27 @@ pub enum CycleAction {
 /// The server's answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Response {
-    /// The id of the job or the array.
-    Submitted(u64),
+    /// The job or the array is on disk.
+    Submitted {
+        /// Its id.
+        id: u64,
+        /// What will keep it waiting that its submitter could not have known.
+        notice: Option<String>,
+    },
+    /// Why a job waits.
+    Why(Box<Why>),
+    /// It is on disk. This says what was done.
+    Done(String),
+    /// For [`Listing::Usage`].
+    Usage(Vec<UsageRow>),
+    /// For [`Listing::SetAside`].
+    SetAside(Vec<SetAsideRow>),
+    /// For [`Listing::Maintenance`].
+    Maintenance(Vec<MaintenanceRow>),
+    /// For [`Listing::Audit`].
+    Audit(Vec<AuditRow>),
+    /// What a policy would change.
+    Preview(Preview),
     /// One page of a listing, in order of id.
     Jobs {
         /// May be empty though more follows.
@@ -141,8 +193,8 @@ pub enum Response {
     Policy {
         /// As it was applied.
         text: String,
-        /// The cluster's resources: thousandths of a CPU, bytes and counts.
-        capacity: BTreeMap<String, u64>,
+        /// The nodes that make up the cluster.
+        nodes: Vec<NodeRow>,
     },
     /// The policy is in force, with these warnings.
     Applied(Vec<String>),

@@ -1,6 +1,6 @@
 //! What listings show. These are also the objects that `--json` prints.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize, Serializer};
@@ -107,6 +107,16 @@ pub struct JobDetail {
     pub submitter: String,
     /// How many nodes it asks for.
     pub node_count: u32,
+    /// Its class.
+    pub class: Option<String>,
+    /// Its quality of service.
+    pub qos: Option<String>,
+    /// Whether it runs only in room that no other work wants.
+    pub nice: bool,
+    /// The labels that its nodes must have, those that its queue asks for included.
+    pub constraint: Option<String>,
+    /// By what right it runs, while it does.
+    pub tenure: Option<Tenure>,
     /// The model of GPU that it insists on.
     pub gpu_model: Option<String>,
     /// What else it asks of each node.
@@ -125,6 +135,33 @@ pub struct JobDetail {
     pub history: Vec<AttemptView>,
     /// Only for its submitter and administrators.
     pub private: Option<Private>,
+}
+
+/// By what right a job runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tenure {
+    /// It is within its owner's due.
+    Own,
+    /// It is beyond it.
+    Borrowed,
+    /// It is in room that is reserved for a waiting job.
+    Loan,
+    /// It makes way for any other.
+    Nice,
+}
+
+/// A node, as a policy sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeRow {
+    /// Its name.
+    pub name: String,
+    /// Thousandths of a CPU, bytes and counts, by resource.
+    pub capacity: BTreeMap<String, u64>,
+    /// The model of its GPUs.
+    pub gpu_model: Option<String>,
+    /// Its labels.
+    pub labels: BTreeSet<String>,
 }
 
 /// What only a job's submitter and the administrators see.
@@ -195,10 +232,18 @@ pub struct ShareRow {
     pub held: BTreeMap<String, Number>,
     /// What it would hold in a perfectly fair division.
     pub due: BTreeMap<String, Number>,
+    /// What it is guaranteed, of the resources in which it is.
+    pub guarantee: BTreeMap<String, Number>,
+    /// The most that it may hold, of the resources in which there is a most.
+    pub max: BTreeMap<String, Number>,
     /// `held` as a share of the cluster, from 0 to 1.
     pub held_share: f64,
     /// `due` in the same way.
     pub due_share: f64,
+    /// `guarantee` in the same way.
+    pub guarantee_share: f64,
+    /// `max` in the same way, if it bounds a resource that is measured.
+    pub max_share: Option<f64>,
     /// Decayed holdings over decayed capacity, from 0 to 1.
     pub usage: f64,
 }

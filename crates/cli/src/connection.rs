@@ -4,12 +4,19 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use apportion_api::node::LogChunk;
-use apportion_api::{
-    Action, Client, CycleAction, JobDetail, JobFilter, JobRow, NewJob, PlanStep, Progress, Request,
-    Response, ShareRow, folder,
+use apportion_api::administration::{
+    Administration, AuditRow, MaintenanceRow, Preview, SetAsideRow, UsageRow,
 };
-use apportion_engine::Amounts;
+use apportion_api::node::LogChunk;
+use apportion_api::why::Why;
+use apportion_api::{
+    Action, Client, CycleAction, JobDetail, JobFilter, JobRow, Listing, NewJob, NodeRow, PlanStep,
+    Progress, Request, Response, Revision, ShareRow, folder,
+};
+use apportion_engine::NodeSpec;
+use apportion_notation::document::Document;
+
+use crate::table::say;
 
 pub(crate) struct Connection {
     client: Client,
@@ -37,7 +44,45 @@ impl Connection {
     }
 
     pub(crate) fn submit(&mut self, job: NewJob) -> Result<u64> {
-        expect!(self, Request::Submit(Box::new(job)), Response::Submitted(id) => id)
+        expect!(self, Request::Submit(Box::new(job)), Response::Submitted { id, notice } => {
+            notice.iter().for_each(|notice| say(&format!("job {id} waits: {notice}")));
+            id
+        })
+    }
+
+    pub(crate) fn dry_run(&mut self, job: NewJob) -> Result<Why> {
+        expect!(self, Request::DryRun(Box::new(job)), Response::Why(why) => *why)
+    }
+
+    pub(crate) fn why(&mut self, id: u64) -> Result<Why> {
+        expect!(self, Request::Why(id), Response::Why(why) => *why)
+    }
+
+    /// Returns what was done, in words.
+    pub(crate) fn update(&mut self, id: u64, revision: Revision) -> Result<String> {
+        expect!(self, Request::Update(id, Box::new(revision)), Response::Done(done) => done)
+    }
+
+    /// The same.
+    pub(crate) fn administer(&mut self, act: Administration) -> Result<String> {
+        let key = uuid::Uuid::new_v4().into_bytes();
+        expect!(self, Request::Administer { key, act }, Response::Done(done) => done)
+    }
+
+    pub(crate) fn usage(&mut self) -> Result<Vec<UsageRow>> {
+        expect!(self, Request::List(Listing::Usage), Response::Usage(rows) => rows)
+    }
+
+    pub(crate) fn set_aside(&mut self) -> Result<Vec<SetAsideRow>> {
+        expect!(self, Request::List(Listing::SetAside), Response::SetAside(rows) => rows)
+    }
+
+    pub(crate) fn maintenance(&mut self) -> Result<Vec<MaintenanceRow>> {
+        expect!(self, Request::List(Listing::Maintenance), Response::Maintenance(rows) => rows)
+    }
+
+    pub(crate) fn audit(&mut self, most: u32) -> Result<Vec<AuditRow>> {
+        expect!(self, Request::List(Listing::Audit(most)), Response::Audit(rows) => rows)
     }
 
     /// Hands `visit` one page after another, until it returns false.
@@ -91,12 +136,25 @@ impl Connection {
         expect!(self, Request::Cycle(action), Response::Plan(plan) => plan)
     }
 
-    /// The policy's text, and the cluster's capacity.
-    pub(crate) fn policy(&mut self) -> Result<(String, Amounts)> {
-        expect!(self, Request::Policy, Response::Policy { text, capacity } => (text, capacity))
+    /// The policy's text, and the cluster's nodes.
+    pub(crate) fn policy(&mut self) -> Result<(String, Vec<NodeSpec>)> {
+        let spec = |NodeRow { name, capacity, gpu_model, labels }| NodeSpec {
+            name,
+            capacity,
+            gpu_model,
+            labels,
+        };
+        expect!(self, Request::Policy, Response::Policy { text, nodes } => (text, nodes.into_iter().map(spec).collect()))
     }
 
-    pub(crate) fn apply_policy(&mut self, name: String, text: String) -> Result<Vec<String>> {
-        expect!(self, Request::ApplyPolicy { name, text }, Response::Applied(warnings) => warnings)
+    pub(crate) fn apply_policy(
+        &mut self,
+        Document { name, text }: Document,
+    ) -> Result<Vec<String>> {
+        expect!(self, Request::ApplyPolicy { name, text, dry_run: false }, Response::Applied(warnings) => warnings)
+    }
+
+    pub(crate) fn preview_policy(&mut self, Document { name, text }: Document) -> Result<Preview> {
+        expect!(self, Request::ApplyPolicy { name, text, dry_run: true }, Response::Preview(preview) => preview)
     }
 }

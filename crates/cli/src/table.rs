@@ -58,6 +58,9 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
         let mut text = String::new();
         for row in self.rows.drain(..) {
             for ((cell, heading), width) in row.iter().zip(self.headings).zip(self.widths) {
+                if width == 0 {
+                    continue;
+                }
                 let padding = width - width_of(cell);
                 let before = if heading.starts_with('>') { padding } else { 0 };
                 text.extend(std::iter::repeat_n(' ', before));

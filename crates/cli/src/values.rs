@@ -1,10 +1,40 @@
 //! Readers of the options that only the command line has.
 
 use apportion_api::{Array, IndexRun, Warning};
+use apportion_engine::{Amounts, names};
 use apportion_notation::{name, quantity};
+use clap::Args;
 use nix::sys::signal::Signal;
 
 const DEFAULT_LEAD_MS: u64 = 60_000;
+
+/// Amounts of resources, each of which may be left out.
+#[derive(Clone, Debug, Default, Args)]
+pub(crate) struct Sizes {
+    /// CPUs
+    #[arg(long, value_name = "N", value_parser = quantity::millicpus, allow_negative_numbers = true)]
+    pub(crate) cpus: Option<u64>,
+    /// Memory, such as 64GiB
+    #[arg(long, value_name = "SIZE", value_parser = quantity::bytes, allow_hyphen_values = true)]
+    memory: Option<u64>,
+    /// GPUs
+    #[arg(long, value_name = "N", value_parser = quantity::count, allow_negative_numbers = true)]
+    gpus: Option<u64>,
+    /// Another resource; may be repeated
+    #[arg(long = "resource", value_name = "NAME=COUNT", value_parser = resource)]
+    resources: Vec<(String, u64)>,
+}
+
+impl Sizes {
+    pub(crate) fn amounts(&self) -> Amounts {
+        let built_in =
+            [(names::CPU, self.cpus), (names::MEMORY, self.memory), (names::GPU, self.gpus)];
+        let built_in = built_in
+            .into_iter()
+            .filter_map(|(resource, amount)| Some((resource.to_owned(), amount?)));
+        built_in.chain(self.resources.iter().cloned()).collect()
+    }
+}
 
 /// `1-100`, `0,5,10-20:2`, and any of those with `%10`.
 pub(crate) fn array(text: &str) -> Result<Array, String> {
@@ -49,6 +79,18 @@ pub(crate) fn warning(text: &str) -> Result<Warning, String> {
 
 pub(crate) fn milliseconds(text: &str) -> Result<u64, String> {
     Ok(quantity::duration(text)?.as_millis() as u64)
+}
+
+/// What `read` reads, or `none`, which the server knows as 0. So 0 itself is refused.
+pub(crate) fn or_none(
+    read: fn(&str) -> Result<u64, String>,
+) -> impl Fn(&str) -> Result<u64, String> + Clone {
+    move |text| match text.eq_ignore_ascii_case("none") {
+        true => Ok(0),
+        false => Some(read(text)?)
+            .filter(|&it| it > 0)
+            .ok_or_else(|| r#"it must be more than 0, or "none""#.to_owned()),
+    }
 }
 
 /// `NAME=COUNT`.

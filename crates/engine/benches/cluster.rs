@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use apportion_engine::{
     Effect, Engine, JobId, JobRange, NodeSpec, Outcome, Owner, Policy, Queue, Request, Submission,
-    Time,
+    Time, Weight,
 };
 use fastrand::Rng;
 
@@ -90,20 +90,27 @@ impl Site {
     fn new(workload: Workload) -> Self {
         let mut random = Rng::with_seed(1);
         let path = |number: usize| format!("division{}/lab{}", number % 10, number / 10);
-        let queue =
-            |number| Queue { weight: 1.0 + (number % 3) as f64, ..Queue::new(path(number)) };
+        let queue = |number| Queue {
+            weight: Weight::Fixed(1.0 + (number % 3) as f64),
+            ..Queue::new(path(number))
+        };
         let policy =
             Policy { queues: (0..workload.queues).map(queue).collect(), ..Policy::default() };
         let mut engine = Engine::new(Time::ZERO, policy);
         for (number, &(cpus, gpus)) in workload.nodes.iter().cycle().take(NODES).enumerate() {
             let capacity = [("cpu", cpus * 1000), ("memory", cpus * 4 * GIB), ("gpu", gpus)];
             let capacity = capacity.map(|(name, amount)| (name.to_owned(), amount)).into();
-            let node = NodeSpec { name: format!("node{number}"), capacity, gpu_model: None };
+            let node = NodeSpec { name: format!("node{number}"), capacity, ..NodeSpec::default() };
             engine.set_node(Time::ZERO, &node).expect("there are three resources");
         }
         let user = |number: usize| {
             let queue = number.checked_rem(workload.queues).map(path).unwrap_or_default();
-            let owner = Owner { queue, user: format!("user{number}"), app: "default".to_owned() };
+            let owner = Owner {
+                queue,
+                user: format!("user{number}"),
+                app: "default".to_owned(),
+                ..Owner::default()
+            };
             let requests = (0..workload.requests_per_user).map(|_| (workload.request)(&mut random));
             User { owner, requests: requests.collect(), owed: 0 }
         };

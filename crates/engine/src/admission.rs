@@ -1,16 +1,18 @@
-//! What stands between a job and its start, as typed values that a front end can put into words.
+//! Which jobs are refused, and the cap on protected work.
 
 use std::time::Duration;
 
-use crate::cluster::{Class, Horizon};
+use crate::accounts::AccountName;
+use crate::cluster::Class;
 use crate::engine::Engine;
-use crate::job::{JobId, Request};
+use crate::job::{Owner, Request, Submission};
 use crate::policy::Queue;
 use crate::resources::{Amounts, Ceiling, ResourceId, Resources};
 use crate::shapes::Shape;
 use crate::tree::{Member, MemberId, ROOT};
 
-/// Why a job could never run, even on an idle cluster with every node up.
+/// Why a job is not taken: nearly always, that it could not run even on an idle cluster with every
+/// node up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// It asks for no resource at all.
@@ -57,88 +59,125 @@ pub enum Refusal {
     },
     /// It is protected, needs several nodes, and is larger than protected work may be.
     OverMaxProtected,
-}
-
-/// The first thing that keeps a waiting job from starting.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Wait {
-    /// Someone has held it.
-    Held,
-    /// This many of the jobs that it follows have yet to succeed.
-    Dependencies(u32),
-    /// Its array may run only this many at once.
-    Throttle(u32),
-    /// It has its room, and starts when the jobs there have gone.
-    Claim,
-    /// No node that has what it needs on each is up, or too few.
-    NodesDown(Amounts),
-    /// It would take a queue past its maximum.
-    Max {
-        /// The queue.
-        queue: String,
+    /// It is both nice and protected.
+    NiceAndProtected,
+    /// No node meets its constraint, which is given.
+    NoSuchLabels(String),
+    /// Every node that could hold it is set aside for other queues.
+    SetAside,
+    /// It needs more than the cluster counts of a resource.
+    OverCounted {
         /// The resource.
         resource: String,
-        /// What the queue holds.
-        held: u64,
-        /// The maximum.
+        /// What the job needs over all its nodes.
+        asked: u64,
+        /// How many there are.
+        total: u64,
+    },
+    /// It is by itself larger than one of its credentials may hold, or may ask for in one job.
+    OverLimit {
+        /// The credential.
+        account: AccountName,
+        /// Whether the limit is that on one job.
+        per_job: bool,
+        /// The resource.
+        resource: String,
+        /// What the job needs over all its nodes.
+        asked: u64,
+        /// The limit.
         max: u64,
     },
-    /// It would take part of a guarantee that another queue does not lend.
-    Unlent {
-        /// The resource.
-        resource: String,
-        /// How much of it other queues keep idle.
-        amount: u64,
+    /// Its time limit is longer than this credential's longest.
+    TooLong(AccountName, Duration),
+    /// One of its credentials would have too many jobs waiting.
+    TooManyWaiting {
+        /// The credential.
+        account: AccountName,
+        /// How many it has.
+        waiting: u64,
+        /// How many it may have.
+        max: u64,
     },
-    /// It would take protected work past its cap.
-    MaxProtected,
-    /// It fits, but would delay this job, which has a reservation.
-    ReservedFor(JobId),
-    /// It fits, but would take the last CPU or memory that an idle GPU needs.
-    KeptForGpus,
-    /// No node has room for it.
-    Room {
-        /// What it needs on each node, at the least.
-        needed: Amounts,
-        /// If it has a reservation, how long that is expected to take at most.
-        reserved_in: Option<Duration>,
-    },
-    /// Cycles are paused.
-    Paused,
-    /// It fits, but cycles run only by hand or on a period.
-    NextCycle,
-    /// Nothing: the next cycle starts it, or a job ahead of it.
-    Turn,
 }
 
+/// How many more jobs would wait in each account.
+type Added<'a> = &'a dyn Fn(&AccountName) -> u64;
+
 impl Engine {
-    /// Checks that a job in this queue could ever run. With no nodes yet, there is no telling.
-    pub fn check(&mut self, queue: &str, request: &Request) -> Result<(), Refusal> {
+    /// Checks that jobs of this owner could ever run, and that `added` more may wait. With no
+    /// nodes yet, there is no telling whether they fit.
+    pub fn check(&mut self, owner: &Owner, request: &Request, added: u64) -> Result<(), Refusal> {
+        self.check_adding(owner, request, &|_| added)
+    }
+
+    /// The same for [`Self::revise`].
+    pub fn check_revision(&mut self, revised: &Submission) -> Result<(), Refusal> {
+        let batch = self.backlog.batch_of(revised.jobs.first).map(|id| &self.backlog[id]);
+        let (pending, counted_in) = batch
+            .map(|it| (it.pending(), self.accounts[it.badge].owner.accounts()))
+            .unwrap_or_default();
+        self.check_adding(&revised.owner, &revised.request, &|it| {
+            if counted_in.contains(it) { 0 } else { pending }
+        })
+    }
+
+    fn check_adding(
+        &mut self,
+        owner: &Owner,
+        request: &Request,
+        added: Added,
+    ) -> Result<(), Refusal> {
+        self.prepare_queue(&owner.queue);
         self.settle();
-        let catalog = &self.cluster.catalog;
-        let find = |name: &str| catalog.find(name).ok_or_else(|| name.to_owned());
-        let shape = match Shape::new(request, find) {
-            Ok(shape) if shape.kind.is_empty() => return Err(Refusal::Empty),
-            Ok(_) if self.cluster.nodes.len() == 0 => return Ok(()),
-            Ok(shape) => shape,
-            Err(name) => return Err(Refusal::UnknownResource(name)),
-        };
+        if owner.nice && request.protected {
+            return Err(Refusal::NiceAndProtected);
+        }
+        let mut classes = self.cluster.classes.iter().map(|(_, class)| class);
+        if self.cluster.nodes.len() > 0
+            && !classes.any(|it| request.constraint.is_met_by(&it.build.labels))
+        {
+            return Err(Refusal::NoSuchLabels(request.constraint.to_string()));
+        }
+        let find = |name: &str| self.cluster.catalog.find(name).ok_or_else(|| name.to_owned());
+        let queue = Queue::lineage(&owner.queue).find_map(|path| self.tree.find_queue(path));
+        let shape = Shape::new(request, &self.tree[queue.unwrap_or(ROOT)].access, find);
+        let shape = shape.map_err(Refusal::UnknownResource)?;
+        if shape.kind.is_empty() {
+            return Err(Refusal::Empty);
+        }
+        let total =
+            if self.cluster.nodes.len() > 0 { Some(self.check_nodes(&shape)?) } else { None };
+        total.iter().try_for_each(|total| self.check_tree(&owner.queue, &shape, total))?;
+        self.check_accounts(owner, request, total.as_ref(), added)
+    }
+
+    /// Returns the least that the job would be booked.
+    fn check_nodes(&self, shape: &Shape) -> Result<Resources, Refusal> {
+        let nodes = shape.request.nodes;
+        if let Some((resource, total)) =
+            self.tree[ROOT].max.broken_by(&shape.ask.amounts.times(nodes.into()))
+        {
+            let asked = shape.ask.amounts.get(resource).saturating_mul(nodes.into());
+            let resource = self.cluster.catalog.name(resource).to_owned();
+            return Err(Refusal::OverCounted { resource, asked, total });
+        }
         let hosts = shape.hosts(&self.cluster, |class| class.nodes);
         let needs = hosts.iter().map(|(class, _)| class.need(&shape.ask));
-        let Some(least) = needs.reduce(|a, b| a.zip(&b, u64::min)) else {
-            return Err(self.too_large(&shape));
-        };
-        let available = hosts.iter().map(|host| host.1).sum();
-        if available < u64::from(request.nodes) {
-            return Err(Refusal::TooFewNodes { asked: request.nodes, available });
+        let least =
+            needs.reduce(|a, b| a.zip(&b, u64::min)).ok_or_else(|| self.too_large(shape))?;
+        match hosts.iter().map(|host| host.1).sum() {
+            available if available < u64::from(nodes) => {
+                Err(Refusal::TooFewNodes { asked: nodes, available })
+            }
+            _ => Ok(least.times(nodes.into())),
         }
+    }
 
-        let total = least.times(request.nodes.into());
-        let limits = &self.upkeep.limits_with_every_node;
+    fn check_tree(&self, queue: &str, shape: &Shape, total: &Resources) -> Result<(), Refusal> {
+        let (catalog, limits) = (&self.cluster.catalog, &self.resolved.limits_with_every_node);
         let queues = || Queue::lineage(queue).filter_map(|path| limits.queues.get_key_value(path));
         for (path, limits) in queues() {
-            if let Some((resource, max)) =
-                catalog.dense::<_, Ceiling>(&limits.max).broken_by(&total)
+            if let Some((resource, max)) = catalog.dense::<_, Ceiling>(&limits.max).broken_by(total)
             {
                 let (queue, asked) = (path.clone(), total.get(resource));
                 let resource = catalog.name(resource).to_owned();
@@ -146,10 +185,8 @@ impl Engine {
             }
         }
         // With nodes down, the tree has the limits of a smaller cluster.
-        let place = self
-            .tree
-            .find_queue(queue)
-            .filter(|_| self.cluster.classes.iter().all(|(_, it)| it.nodes_up == it.nodes));
+        let is_whole = self.cluster.classes.iter().all(|(_, it)| it.nodes_up == it.nodes);
+        let place = self.tree.find_queue(queue).filter(|_| is_whole);
         let mut caps = place.into_iter().flat_map(|queue| self.caps(queue, &|_, _| 0));
         if let Some(cap) = caps.find(|cap| cap.unlent > 0 && total.get(cap.resource) > cap.most()) {
             let (resource, asked) =
@@ -157,13 +194,51 @@ impl Engine {
             return Err(Refusal::Unlent { resource, asked, left: cap.most() });
         }
         let guaranteed = |(path, _): (&String, _)| {
-            self.tree
-                .find_queue(path)
-                .is_some_and(|it| self.tree[it].guarantees(shape.kind, &total))
+            self.tree.find_queue(path).is_some_and(|it| self.tree[it].guarantees(shape.kind, total))
         };
-        let capped = !catalog.dense::<_, Ceiling>(&limits.max_protected).admits(&total);
-        if request.protected && request.nodes > 1 && capped && !queues().any(guaranteed) {
+        let capped = !catalog.dense::<_, Ceiling>(&limits.max_protected).admits(total);
+        if shape.request.protected && shape.request.nodes > 1 && capped && !queues().any(guaranteed)
+        {
             return Err(Refusal::OverMaxProtected);
+        }
+        Ok(())
+    }
+
+    fn check_accounts(
+        &self,
+        owner: &Owner,
+        request: &Request,
+        total: Option<&Resources>,
+        added: Added,
+    ) -> Result<(), Refusal> {
+        let Self { policy, resolved, cluster, .. } = self;
+        for account in owner.accounts() {
+            let Some(terms) = account.terms(policy) else { continue };
+            let amounts = |limit| policy.amounts(limit, &resolved.capacity_with_every_node);
+            let by_factor = self.most_by_factor(&account, &resolved.limits_with_every_node);
+            for (per_job, max) in [
+                (true, amounts(&terms.max_job)),
+                (false, amounts(&terms.hard.max)),
+                (false, by_factor),
+            ] {
+                let max: Ceiling = cluster.catalog.dense(&max);
+                if let Some(total) = total
+                    && let Some((it, max)) = max.broken_by(total)
+                {
+                    let (resource, asked) = (cluster.catalog.name(it).to_owned(), total.get(it));
+                    return Err(Refusal::OverLimit { account, per_job, resource, asked, max });
+                }
+            }
+            if let Some(longest) =
+                terms.max_time.filter(|&it| request.time_limit.is_none_or(|own| own > it))
+            {
+                return Err(Refusal::TooLong(account, longest));
+            }
+            let (waiting, added) =
+                (self.accounts.find(&account).map_or(0, |it| it.tally.waiting), added(&account));
+            if let Some(max) = terms.max_waiting.filter(|&max| added > 0 && waiting + added > max) {
+                return Err(Refusal::TooManyWaiting { account, waiting, max });
+            }
         }
         Ok(())
     }
@@ -175,86 +250,19 @@ impl Engine {
                 asked.iter().map(|(it, amount)| class.capacity.get(it) as f64 / amount as f64);
             parts.fold(f64::MAX, f64::min)
         };
-        let named = |name: &String| shape.request.node.as_ref().is_none_or(|only| only == name);
-        let nodes = self.cluster.nodes.iter().filter(|(_, node)| named(&node.name));
+        let named = |name: &str| shape.request.node.as_ref().is_none_or(|only| only == name);
+        let nodes = self.cluster.nodes.iter().filter(|(_, node)| named(node.name()));
         let nodes = nodes.map(|(id, node)| (node, self.cluster.class_of(id)));
+        let nodes = nodes.filter(|(_, class)| shape.ask.constraint.is_met_by(&class.build.labels));
         match nodes.min_by(|a, b| coverage(b.1).total_cmp(&coverage(a.1))) {
+            Some((_, class)) if class.capacity.covers(asked) => Refusal::SetAside,
             Some((node, class)) => Refusal::TooLarge {
                 asked: self.cluster.catalog.named(asked),
-                node: node.name.clone(),
+                node: node.name().to_owned(),
                 largest: self.cluster.catalog.named(&class.capacity),
             },
             None => Refusal::UnknownNode(shape.request.node.clone().unwrap_or_default()),
         }
-    }
-
-    /// Why a job was left waiting by the last cycle. `None` if it is running or has ended.
-    pub fn wait(&self, job: JobId) -> Option<Wait> {
-        if let Some(allocation) = self.allocations.by_job.get(&job) {
-            return (allocation.phase == crate::allocation::Phase::Claimed).then_some(Wait::Claim);
-        }
-        let batch = &self.backlog[self.backlog.batch_of(job)?];
-        let offset = batch.offsets(job.into()).start;
-        if batch.held.position(offset).is_some() {
-            return Some(Wait::Held);
-        }
-        batch.waiting.position(offset).map(|ahead| match batch.throttle {
-            _ if batch.unmet_dependencies > 0 => Wait::Dependencies(batch.unmet_dependencies),
-            Some(most) if ahead >= batch.offered => Wait::Throttle(most),
-            _ if self.is_paused() => Wait::Paused,
-            _ => match self.wait_for_room(job, batch.app, &self.shapes[batch.shape]) {
-                Wait::Turn if !self.runs_on_every_change() => Wait::NextCycle,
-                wait => wait,
-            },
-        })
-    }
-
-    fn wait_for_room(&self, job: JobId, app: MemberId, shape: &Shape) -> Wait {
-        if shape.most == 0 {
-            return Wait::NodesDown(self.cluster.catalog.named(&shape.ask.amounts));
-        }
-        if let Some(wait) = self.max_in_the_way(app, &shape.least) {
-            return wait;
-        }
-        if !self.admits_protected(app, shape) {
-            return Wait::MaxProtected;
-        }
-        let find = |shape: &Shape| {
-            let found = self.cluster.search(shape, Horizon::Now, &Ceiling::default(), |_, _| true);
-            Some(found.parts).filter(|parts| parts.len() == shape.request.nodes as usize)
-        };
-        if let Some(parts) = find(shape) {
-            let end = self.planned_end(shape);
-            let mut holders =
-                parts.iter().flat_map(|it| self.reservations.delayed(it.node, &it.amounts, end));
-            let reserved = holders.next().map(|booking| Wait::ReservedFor(booking.holder));
-            let total = crate::allocation::total_of(&parts);
-            return self.max_in_the_way(app, &total).or(reserved).unwrap_or(Wait::Turn);
-        }
-        let mut careless = shape.clone();
-        careless.ask.may_strand_gpus = true;
-        if self.cluster.capacity.get(ResourceId::GPU) > 0 && find(&careless).is_some() {
-            return Wait::KeptForGpus;
-        }
-        let needed = self.cluster.catalog.named(&shape.ask.amounts);
-        Wait::Room { needed, reserved_in: self.reservations.start_of(job).map(|it| it - self.now) }
-    }
-
-    fn max_in_the_way(&self, app: MemberId, total: &Resources) -> Option<Wait> {
-        let now = self.caps(app, &|id, it| self.tree[id].held.get(it)).into_iter();
-        let soon = self.caps(app, &|id, it| self.tree[id].standing.get(it)).into_iter();
-        let now = now.map(|cap| (cap, &self.tree[cap.owner].held));
-        now.chain(soon.map(|cap| (cap, &self.tree[cap.owner].standing))).find_map(|(cap, held)| {
-            let held = held.get(cap.resource);
-            let passes = |bound: u64| total.get(cap.resource) > bound.saturating_sub(held);
-            let resource = self.cluster.catalog.name(cap.resource);
-            if cap.owner != ROOT && passes(cap.max) {
-                let (queue, resource) = (self.tree.path(cap.owner), resource.to_owned());
-                return Some(Wait::Max { queue, resource, held, max: cap.max });
-            }
-            passes(cap.most())
-                .then(|| Wait::Unlent { resource: resource.to_owned(), amount: cap.unlent })
-        })
     }
 
     pub(crate) fn admits_protected(&self, app: MemberId, shape: &Shape) -> bool {
@@ -268,7 +276,7 @@ impl Engine {
             let left = bound.saturating_sub(member.protected.get(resource));
             left.checked_div(shape.least.get(resource)).unwrap_or(u64::MAX)
         };
-        let cap = self.upkeep.max_protected.iter();
+        let cap = self.resolved.max_protected.iter();
         let by_cap = cap.map(|(it, bound)| places(&self.tree[ROOT], it, bound)).min();
         let by_guarantee = self.tree.ancestors(app).filter_map(|id| {
             let member = &self.tree[id];

@@ -4,13 +4,16 @@
 use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::backlog::BatchId;
+use crate::accounts::BadgeId;
+use crate::backlog::{BatchId, GroupKey};
 use crate::cluster::{NodeId, Occupant, Term};
 use crate::engine::{Effect, Engine};
+use crate::gates::Gate;
 use crate::job::{JobId, JobRange};
 use crate::resources::{ResourceId, Resources};
 use crate::shapes::ShapeId;
@@ -64,7 +67,9 @@ impl Phase {
 pub(crate) struct Allocation {
     pub(crate) batch: BatchId,
     pub(crate) app: MemberId,
+    /// Counted apart from its batch's, which may change under it.
     pub(crate) shape: ShapeId,
+    pub(crate) badge: BadgeId,
     pub(crate) parts: Parts,
     pub(crate) total: Resources,
     pub(crate) phase: Phase,
@@ -115,6 +120,7 @@ pub(crate) struct Allocations {
     pub(crate) setbacks: BTreeMap<JobId, Setbacks>,
     /// By user name, since a user may be in several queues.
     pub(crate) protected_jobs: BTreeMap<String, u32>,
+    pub(crate) nice_jobs: u32,
 }
 
 impl Allocations {
@@ -134,11 +140,27 @@ impl Allocations {
 impl Engine {
     /// Takes a job from those that wait and pledges it room.
     pub(crate) fn allocate(&mut self, batch_id: BatchId, job: JobId, parts: Parts) {
-        let batch = &self.backlog[batch_id];
-        let (app, shape) = (batch.app, batch.shape);
+        self.allocate_as(self.backlog[batch_id].shape, batch_id, job, parts);
+    }
+
+    /// The same, with a shape that need not be its batch's.
+    pub(crate) fn allocate_as(
+        &mut self,
+        shape: ShapeId,
+        batch_id: BatchId,
+        job: JobId,
+        parts: Parts,
+    ) {
+        let GroupKey { app, badge, .. } = self.backlog[batch_id].group();
         let total = total_of(&parts);
         let protected = self.shapes[shape].request.protected;
 
+        self.shapes.retain(shape);
+        self.allocations.nice_jobs += u32::from(self.tree[app].nice);
+        self.update_tally(badge, |tally| {
+            tally.jobs += 1;
+            tally.allocated += &total;
+        });
         self.tree.update(app, |member| member.standing += &total);
         let holdings = &mut self.tree[app].holdings;
         match holdings.iter_mut().find(|(kind, _)| *kind == total.kind()) {
@@ -155,6 +177,7 @@ impl Engine {
             batch: batch_id,
             app,
             shape,
+            badge,
             parts,
             total,
             phase: Phase::Claimed,
@@ -188,7 +211,7 @@ impl Engine {
         }
         self.tree.update(allocation.app, |member| member.pledged += &allocation.total);
         self.allocations.claims.insert((allocation.shape, job));
-        self.order.rerank_lineage(&self.tree, allocation.app);
+        self.sequence.rerank_lineage(&self.tree, allocation.app);
     }
 
     pub(crate) fn withdraw_claim(&mut self, job: JobId) {
@@ -218,7 +241,7 @@ impl Engine {
         for part in &mut allocation.parts {
             let node = &self.cluster[part.node];
             let free = self.cluster.class_of(part.node).capacity.minus(&node.used);
-            assert!(node.up && free.covers(&part.amounts), "job {job} overfills {}", node.name);
+            assert!(node.up && free.covers(&part.amounts), "job {job} overfills {}", node.name());
             part.gpus = node.idle_gpus(part.amounts.get(ResourceId::GPU));
         }
         self.effects.push(Effect::Start { job, parts: allocation.parts.clone() });
@@ -235,10 +258,9 @@ impl Engine {
             self.cluster.update(part.node, |node| {
                 node.used += &part.amounts;
                 node.gpus_in_use.extend(&part.gpus);
-                node.occupants.insert(
-                    (term, job),
-                    Occupant { app: allocation.app, amounts: part.amounts.clone() },
-                );
+                let (app, amounts) = (allocation.app, part.amounts.clone());
+                let queue = Arc::clone(&self.tree[app].queue);
+                node.occupants.insert((term, job), Occupant { app, queue, amounts });
             });
         }
         if !allocation.protected && !spared {
@@ -248,11 +270,13 @@ impl Engine {
         if let Term::Until(deadline) = term {
             self.allocations.deadlines.insert((deadline, job));
         }
-        self.tree.update_held(allocation.app, self.now, self.policy.half_life, |member| {
+        self.tree.update_held(allocation.app, self.now, self.policy.fading, |member| {
             member.held += &allocation.total;
             member.running += 1;
         });
-        self.order.rerank_lineage(&self.tree, allocation.app);
+        self.sequence.rerank_lineage(&self.tree, allocation.app);
+        let (badge, total) = (allocation.badge, allocation.total.clone());
+        self.update_tally_held(badge, |held| *held += &total);
     }
 
     pub(crate) fn record_loan(&mut self, borrower: JobId, holder: JobId) {
@@ -280,7 +304,7 @@ impl Engine {
             self.cluster.update(part.node, |node| node.leaving += &part.amounts);
         }
         self.tree.update(allocation.app, |member| member.standing -= &allocation.total);
-        self.order.rerank_lineage(&self.tree, allocation.app);
+        self.sequence.rerank_lineage(&self.tree, allocation.app);
     }
 
     /// Takes a job that is going anyway out of all that might make it go.
@@ -328,10 +352,12 @@ impl Engine {
             });
             self.cluster.mark_promising(part.node);
         }
-        self.tree.update_held(allocation.app, self.now, self.policy.half_life, |member| {
+        self.tree.update_held(allocation.app, self.now, self.policy.fading, |member| {
             member.held -= &allocation.total;
             member.running -= 1;
         });
+        let (badge, total) = (allocation.badge, allocation.total.clone());
+        self.update_tally_held(badge, |held| *held -= &total);
     }
 
     /// The reverse of [`Self::allocate`], for a job that is on no node.
@@ -340,6 +366,14 @@ impl Engine {
         let (app, total) = (allocation.app, &allocation.total);
         if !allocation.phase.is_leaving() {
             self.tree.update(app, |member| member.standing -= total);
+        }
+        self.allocations.nice_jobs -= u32::from(self.tree[app].nice);
+        self.update_tally(allocation.badge, |tally| {
+            tally.jobs -= 1;
+            tally.allocated -= total;
+        });
+        for queue in self.tree.ancestors(app).filter(|&it| !self.tree[it].max.is_open()) {
+            self.gates.open(Gate::Max(queue));
         }
         self.tree[app].holdings.retain(|(kind, held)| {
             if *kind == total.kind() {
@@ -363,7 +397,8 @@ impl Engine {
             }
         });
         self.update_activity(app);
-        self.order.rerank_lineage(&self.tree, app);
+        self.sequence.rerank_lineage(&self.tree, app);
+        self.shapes.release(allocation.shape, &self.cluster.catalog);
         allocation
     }
 

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::admission::Wait;
+use crate::accounts::Tally;
 use crate::allocation::Phase;
 use crate::cluster::{Horizon, NodeId, Size};
 use crate::engine::Engine;
+use crate::explain::Wait;
 use crate::resources::{Ceiling, Resources};
 use crate::tree::{MemberId, ROOT};
 
@@ -16,10 +17,11 @@ impl Engine {
         self.audit_nodes();
         self.audit_tree();
         self.audit_backlog();
+        self.audit_accounts();
         if self.backlog.batches.len() == 0 {
             let allocations = &self.allocations;
             assert!(
-                self.shapes.len() == 0 && self.dependencies.is_empty() && self.order.is_empty()
+                self.shapes.len() == 0 && self.dependencies.is_empty() && self.sequence.is_empty()
             );
             assert!(allocations.loans.is_empty() && allocations.setbacks.is_empty());
             assert!(allocations.deadlines.is_empty() && allocations.protected_jobs.is_empty());
@@ -43,7 +45,7 @@ impl Engine {
                 );
             }
         }
-        let mut capacity = Resources::default();
+        let mut capacity = self.cluster.pools.clone();
         for (id, node) in self.cluster.nodes.iter() {
             let class = self.cluster.class_of(id);
             let expected = books.remove(&id).unwrap_or_default();
@@ -52,7 +54,7 @@ impl Engine {
             assert_eq!(node.indexed[0], node.up.then(|| Size::from(&node.room_now)));
             assert_eq!(class.now.emptiest().filter(|&it| it == id).count(), usize::from(node.up));
             if node.up || !node.occupants.is_empty() {
-                capacity += &class.capacity;
+                capacity += &class.build.own;
             }
         }
         assert_eq!(self.cluster.capacity, capacity);
@@ -80,7 +82,7 @@ impl Engine {
                 totals.filter(|it| it.1).for_each(|(total, _)| *total += &allocation.total);
             }
         }
-        let waiting = self.backlog.groups.keys().flat_map(|&(app, _)| self.tree.ancestors(app));
+        let waiting = self.backlog.groups.keys().flat_map(|key| self.tree.ancestors(key.app));
         let active: BTreeSet<_> =
             books.keys().copied().chain(waiting).filter(|&it| it != ROOT).collect();
         let recorded =
@@ -96,35 +98,57 @@ impl Engine {
         }
     }
 
+    fn audit_accounts(&self) {
+        let mut tallies = BTreeMap::<_, Tally>::new();
+        for allocation in self.allocations.by_job.values() {
+            let allocated = allocation.total.clone();
+            let held = allocated.times((allocation.phase != Phase::Claimed).into());
+            let tally = Tally { jobs: 1, allocated, held, ..Tally::default() };
+            tallies.entry(allocation.badge).or_default().add(&tally);
+        }
+        for (_, batch) in self.backlog.batches.iter() {
+            let tally = Tally {
+                waiting: batch.pending(),
+                offered: batch.offered.into(),
+                ..Tally::default()
+            };
+            tallies.entry(batch.badge).or_default().add(&tally);
+        }
+        for (id, badge) in self.accounts.badges.iter() {
+            assert_eq!(badge.tally, tallies.remove(&id).unwrap_or_default());
+        }
+        self.accounts.audit();
+    }
+
     fn audit_backlog(&self) {
-        let mut groups = BTreeMap::<_, (u64, Vec<_>)>::new();
+        let mut groups = BTreeMap::<_, u64>::new();
         for (_, batch) in self.backlog.batches.iter() {
             assert!(!batch.has_ended() && batch.offered == batch.startable());
             if batch.offered > 0 {
-                let (offered, ranks) = groups.entry((batch.app, batch.shape)).or_default();
-                *offered += u64::from(batch.offered);
-                ranks.push(batch.rank());
+                *groups.entry(batch.group()).or_default() += u64::from(batch.offered);
+                assert!(self.backlog.groups[&batch.group()].batches.contains_key(&batch.rank()));
             }
         }
-        let firsts = groups.iter().filter_map(|(&(app, shape), (_, ranks))| {
-            let first = match self.tree.line_of(app) {
-                Some(_) => ranks.iter().map(|rank| rank.1).min()?,
-                None => ranks.iter().min()?.1,
-            };
-            Some((app, shape, first))
+        let seats = groups.keys().filter_map(|key| {
+            Some((*key, self.backlog.groups[key].seat?.0, self.place_of_group(*key)))
         });
-        assert_eq!(self.order.audit(&self.tree), firsts.collect());
+        assert_eq!(self.sequence.audit(&self.tree), seats.collect());
         assert_eq!(self.backlog.groups.len(), groups.len());
-        for (&(app, shape_id), (offered, _)) in &groups {
-            assert_eq!(self.backlog.groups[&(app, shape_id)].offered, *offered);
-            let shape = &self.shapes[shape_id];
+        for (&key, &offered) in &groups {
+            let (group, shape) = (&self.backlog.groups[&key], &self.shapes[key.shape]);
+            assert_eq!(group.offered, offered);
+            let tier = self.verdict(key).0;
+            assert!(
+                tier.is_none() || group.seat.is_some_and(|seat| Some(seat.0) <= tier),
+                "a gate is stuck"
+            );
             let nodes = self.cluster.nodes.iter();
             let by_scan =
                 nodes.filter(|(id, it)| self.cluster.fit(shape, *id, &it.room_now).is_some());
             let by_index =
                 self.cluster.search(shape, Horizon::Now, &Ceiling::default(), |_, _| true);
             assert_eq!(by_index.parts.len(), by_scan.take(shape.request.nodes as usize).count());
-            let job = self.backlog[self.backlog.first_of(app, shape_id)].next_job();
+            let job = self.backlog[self.backlog.first_of(key)].next_job();
             assert_ne!(self.wait(job), Some(Wait::Turn), "job {job} fits, and was not started");
         }
     }

@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 use std::time::Duration;
 
+use crate::accounts::BadgeId;
 use crate::engine::Engine;
+use crate::gates::Gate;
 use crate::job::{JobId, JobRange};
-use crate::order::JobRank;
+use crate::order::{Place, Tier};
 use crate::shapes::ShapeId;
 use crate::table::{Id, Table, define_id};
 use crate::tasks::Tasks;
@@ -16,12 +18,16 @@ use crate::tree::MemberId;
 
 define_id!(pub(crate) BatchId);
 
+/// A submission's place within its app; the least goes first.
+pub(crate) type JobRank = (Reverse<i32>, JobId);
+
 /// One submission. Its jobs are named by their offsets from the first id.
 #[derive(Clone, Debug)]
 pub(crate) struct Batch {
     pub(crate) jobs: JobRange,
     pub(crate) app: MemberId,
     pub(crate) shape: ShapeId,
+    pub(crate) badge: BadgeId,
     pub(crate) priority: i32,
     pub(crate) throttle: Option<u32>,
     pub(crate) notice: Duration,
@@ -39,6 +45,22 @@ pub(crate) struct Batch {
 impl Batch {
     pub(crate) fn rank(&self) -> JobRank {
         (Reverse(self.priority), self.jobs.first)
+    }
+
+    pub(crate) fn group(&self) -> GroupKey {
+        GroupKey { app: self.app, shape: self.shape, badge: self.badge }
+    }
+
+    /// How many of its jobs are waiting or held.
+    pub(crate) fn pending(&self) -> u64 {
+        u64::from(self.waiting.len() + self.held.len())
+    }
+
+    /// How many of its jobs have room, or would be given it before this one.
+    pub(crate) fn places_before(&self, job: JobId) -> u32 {
+        let offset = self.offsets(job.into()).start;
+        let earlier = || self.waiting.runs(0..offset).map(|run| run.len() as u32).sum();
+        self.allocated.len() + self.waiting.position(offset).unwrap_or_else(earlier)
     }
 
     pub(crate) fn job(&self, offset: u32) -> JobId {
@@ -77,34 +99,35 @@ impl Batch {
     }
 }
 
-/// The jobs on offer of one app and one shape. Where the first cannot start, none can.
-#[derive(Clone, Debug)]
-pub(crate) struct Group {
+/// What jobs must have in common for none to be able to start where the first cannot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct GroupKey {
+    pub(crate) app: MemberId,
     pub(crate) shape: ShapeId,
-    pub(crate) batches: BTreeMap<JobRank, BatchId>,
-    pub(crate) offered: u64,
+    pub(crate) badge: BadgeId,
 }
 
-impl Group {
-    /// Where it stands: by its first job, or, in line with other users' work, by its oldest, so
-    /// that a user's priorities move their jobs only among themselves.
-    pub(crate) fn place(&self, by_age: bool) -> Option<JobRank> {
-        let first = self.batches.keys().next().copied();
-        if !by_age {
-            return first;
-        }
-        let next_priority = |&(priority, _): &JobRank| {
-            self.batches.range((priority, JobId(u64::MAX))..).next().map(|(&rank, _)| rank)
-        };
-        std::iter::successors(first, next_priority).map(|(_, job)| (Reverse(0), job)).min()
+impl GroupKey {
+    pub(crate) fn least() -> Self {
+        Self { app: Id::from_index(0), shape: Id::from_index(0), badge: Id::from_index(0) }
     }
+}
+
+/// The jobs on offer that have one key.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Group {
+    pub(crate) batches: BTreeMap<JobRank, BatchId>,
+    pub(crate) offered: u64,
+    /// Where it is in the sequence. With none, it is behind its gate.
+    pub(crate) seat: Option<(Tier, Place)>,
+    pub(crate) gate: Option<Gate>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Backlog {
     pub(crate) batches: Table<BatchId, Batch>,
     by_first_job: BTreeMap<JobId, BatchId>,
-    pub(crate) groups: BTreeMap<(MemberId, ShapeId), Group>,
+    pub(crate) groups: BTreeMap<GroupKey, Group>,
 }
 
 impl Index<BatchId> for Backlog {
@@ -134,56 +157,130 @@ impl Backlog {
         self[batch].jobs.contains(job).then_some(batch)
     }
 
-    pub(crate) fn first_of(&self, app: MemberId, shape: ShapeId) -> BatchId {
-        *self.groups[&(app, shape)].batches.values().next().expect("no group is empty")
+    pub(crate) fn first_of(&self, group: GroupKey) -> BatchId {
+        *self.groups[&group].batches.values().next().expect("no group is empty")
     }
 
-    pub(crate) fn groups_of(&self, app: MemberId) -> impl Iterator<Item = &Group> {
-        let from_app = self.groups.range((app, ShapeId::from_index(0))..);
-        from_app.take_while(move |(key, _)| key.0 == app).map(|(_, group)| group)
+    pub(crate) fn oldest_of(&self, group: GroupKey) -> BatchId {
+        let batches = &self.groups[&group].batches;
+        let next_priority = |&(&(priority, _), _): &(&JobRank, _)| {
+            batches.range((priority, JobId(u64::MAX))..).next()
+        };
+        let firsts = std::iter::successors(batches.first_key_value(), next_priority);
+        *firsts.min_by_key(|(rank, _)| rank.1).expect("no group is empty").1
+    }
+
+    pub(crate) fn groups_of(&self, app: MemberId) -> impl Iterator<Item = (GroupKey, &Group)> {
+        let from_app = self.groups.range(GroupKey { app, ..GroupKey::least() }..);
+        from_app.take_while(move |(key, _)| key.app == app).map(|(&key, group)| (key, group))
     }
 }
 
 impl Engine {
-    /// The one way to change a batch, so that its group, the order and the ages follow.
+    /// The one way to change a batch, so that its group, the sequence and the ages follow.
     pub(crate) fn update_batch(&mut self, id: BatchId, change: impl FnOnce(&mut Batch)) {
         self.note_change();
         let batch = &mut self.backlog.batches[id];
         if batch.offered == 0 {
             batch.ready = self.now;
         }
+        let (before, pending_before) = (batch.offered, batch.pending());
         change(batch);
-        let (before, after) = (batch.offered, batch.startable());
+        let (after, pending_after) = (batch.startable(), batch.pending());
+        batch.offered = after;
+        let (key, rank) = (batch.group(), batch.rank());
+        let in_line = (batch.ready, batch.jobs.first, key.shape);
+        if (before, pending_before) != (after, pending_after) {
+            self.update_tally(key.badge, |tally| {
+                tally.waiting = tally.waiting + pending_after - pending_before;
+                tally.offered = tally.offered + u64::from(after) - u64::from(before);
+            });
+        }
         if before == after {
             return;
         }
-        batch.offered = after;
-        let (app, shape, rank) = (batch.app, batch.shape, batch.rank());
-        let in_line = (batch.ready, batch.jobs.first, shape);
 
-        let new_group = || Group { shape, batches: BTreeMap::new(), offered: 0 };
-        let group = self.backlog.groups.entry((app, shape)).or_insert_with(new_group);
+        let group = self.backlog.groups.entry(key).or_default();
         group.offered = group.offered + u64::from(after) - u64::from(before);
-        let by_age = self.tree.line_of(app).is_some();
-        let first_before = group.place(by_age);
+        let (is_new, tier) = (group.batches.is_empty(), group.seat.map(|(tier, _)| tier));
         if before == 0 {
             group.batches.insert(rank, id);
-            self.ageing.join(self.tree.user_of(app), in_line);
+            self.ageing.join(self.tree.user_of(key.app), in_line);
         } else if after == 0 {
             group.batches.remove(&rank);
-            self.ageing.leave(self.tree.user_of(app), in_line);
+            self.ageing.leave(self.tree.user_of(key.app), in_line);
+        } else {
+            return;
         }
-        let first_after = group.place(by_age);
+        if is_new {
+            self.update_activity(key.app);
+            self.regate(key);
+        } else if group.batches.is_empty() {
+            self.gates.shift(key, group.gate, None);
+            self.seat(key, None);
+            self.backlog.groups.remove(&key);
+            self.update_activity(key.app);
+        } else if tier.is_some() {
+            self.seat(key, tier);
+        }
+    }
 
-        if first_before.is_none() {
-            self.shapes.begin_waiting(shape);
-            self.update_activity(app);
-        } else if first_after.is_none() {
-            self.backlog.groups.remove(&(app, shape));
-            self.shapes.end_waiting(shape);
-            self.update_activity(app);
+    /// Where a batch stands in its lane.
+    pub(crate) fn place_of(&self, batch: &Batch) -> Place {
+        match self.tree[batch.app].line {
+            Some(line) => self.place_by(self.tree[line].order, batch),
+            None => (-i64::from(batch.priority), batch.jobs.first),
         }
-        let key = (app, shape, self.shapes[shape].kind);
-        self.order.shift(&self.tree, key, first_before, first_after);
+    }
+
+    /// A group stands by its first job, or, in line with other users' work, by its oldest, so that
+    /// a user's priorities move their jobs only among themselves.
+    pub(crate) fn place_of_group(&self, key: GroupKey) -> Place {
+        let in_line = self.tree[key.app].line.is_some();
+        let batch = if in_line { self.backlog.oldest_of(key) } else { self.backlog.first_of(key) };
+        self.place_of(&self.backlog[batch])
+    }
+
+    /// Gives a group its place in a tier of the sequence, or takes it out.
+    pub(crate) fn seat(&mut self, key: GroupKey, tier: Option<Tier>) {
+        let to = tier.map(|tier| (tier, self.place_of_group(key)));
+        let group = self.backlog.groups.get_mut(&key).expect("the group is on offer");
+        let from = std::mem::replace(&mut group.seat, to);
+        let (owner, kind) =
+            (self.tree[key.app].line.unwrap_or(key.app), self.shapes[key.shape].kind);
+        let mut shift =
+            |tier, from, to| self.sequence.shift(&self.tree, (owner, (tier, kind), key), from, to);
+        match (from, to) {
+            (Some((before, from)), Some((after, to))) if before == after => {
+                shift(after, Some(from), Some(to))
+            }
+            _ => {
+                from.into_iter().for_each(|(tier, place)| shift(tier, Some(place), None));
+                to.into_iter().for_each(|(tier, place)| shift(tier, None, Some(place)));
+            }
+        }
+        match (from, to) {
+            (None, Some(_)) => self.shapes.begin_waiting(key.shape),
+            (Some(_), None) => self.shapes.end_waiting(key.shape),
+            _ => {}
+        }
+    }
+
+    fn seated(&self) -> Vec<(GroupKey, Tier)> {
+        self.backlog.groups.iter().filter_map(|(&key, group)| Some((key, group.seat?.0))).collect()
+    }
+
+    /// Follows keys that have changed.
+    pub(crate) fn reseat_all(&mut self) {
+        self.seated().into_iter().for_each(|(key, tier)| self.seat(key, Some(tier)));
+    }
+
+    /// Fills a sequence that has been emptied.
+    pub(crate) fn seat_all_afresh(&mut self) {
+        for (key, tier) in self.seated() {
+            self.backlog.groups.entry(key).and_modify(|group| group.seat = None);
+            self.shapes.end_waiting(key.shape);
+            self.seat(key, Some(tier));
+        }
     }
 }

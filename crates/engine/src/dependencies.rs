@@ -34,6 +34,21 @@ impl Dependencies {
         self.on_array.remove(&first).unwrap_or_default()
     }
 
+    /// The jobs that a submission waits for; of an array, the first. Looks at every dependency.
+    pub(crate) fn awaited_by(&self, dependant: JobId) -> Vec<JobId> {
+        let all = self.on_task.iter().chain(&self.on_array);
+        all.filter(|(_, dependants)| dependants.contains(&dependant)).map(|(&job, _)| job).collect()
+    }
+
+    pub(crate) fn forget(&mut self, dependant: JobId) {
+        for map in [&mut self.on_task, &mut self.on_array] {
+            map.retain(|_, dependants| {
+                dependants.retain(|it| *it != dependant);
+                !dependants.is_empty()
+            });
+        }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.on_task.is_empty() && self.on_array.is_empty()
     }

@@ -4,21 +4,25 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use crate::accounts::Accounts;
 use crate::ageing::Ageing;
 use crate::allocation::{Allocations, Part, Phase, Setbacks};
-use crate::backlog::{Backlog, Batch, BatchId};
+use crate::backlog::{Backlog, Batch, BatchId, GroupKey};
 use crate::cluster::{Cluster, NodeId, NodeSpec};
 use crate::cycle::{Reservations, Upkeep};
 use crate::dependencies::Dependencies;
-use crate::history::Meter;
-use crate::job::{JobId, JobRange, Submission};
-use crate::order::Order;
+use crate::gates::Gates;
+use crate::job::{JobId, JobRange, Request, Submission};
+use crate::maintenance::Maintenance;
+use crate::order::Sequence;
 use crate::policy::Policy;
 use crate::resources::TooManyResources;
+use crate::settings::Resolved;
 use crate::shapes::Shapes;
 use crate::tasks::Tasks;
 use crate::time::Time;
 use crate::tree::Tree;
+use crate::usage::Records;
 
 /// What the driver must do.
 #[derive(Clone, Debug, PartialEq)]
@@ -81,6 +85,8 @@ pub enum Outcome {
 pub struct Adoption {
     /// A job that has been submitted.
     pub job: JobId,
+    /// What it asked for when it started.
+    pub request: Request,
     /// Its nodes, each with its GPUs there.
     pub nodes: Vec<(NodeId, Vec<u32>)>,
     /// When it started.
@@ -95,14 +101,16 @@ pub struct Engine {
     pub(crate) now: Time,
     pub(crate) policy: Policy,
     pub(crate) cluster: Cluster,
-    pub(crate) capacity_meter: Meter,
-    /// The part of a full history that lies before records began.
-    pub(crate) unrecorded: f64,
+    pub(crate) resolved: Resolved,
+    pub(crate) maintenance: Vec<Maintenance>,
+    pub(crate) records: Records,
     pub(crate) tree: Tree,
+    pub(crate) accounts: Accounts,
     pub(crate) shapes: Shapes,
     pub(crate) backlog: Backlog,
     pub(crate) dependencies: Dependencies,
-    pub(crate) order: Order,
+    pub(crate) sequence: Sequence,
+    pub(crate) gates: Gates,
     pub(crate) ageing: Ageing,
     pub(crate) allocations: Allocations,
     pub(crate) reservations: Reservations,
@@ -113,8 +121,7 @@ pub struct Engine {
 impl Engine {
     /// An engine with no nodes and no jobs, whose records begin at `now`.
     pub fn new(now: Time, policy: Policy) -> Self {
-        let capacity_meter = Meter { at: now, ..Meter::default() };
-        let mut engine = Self { now, capacity_meter, unrecorded: 1.0, ..Self::default() };
+        let mut engine = Self { now, records: Records::new(now), ..Self::default() };
         engine.set_policy(now, policy);
         engine
     }
@@ -127,11 +134,16 @@ impl Engine {
     /// Replaces the policy. A queue that it drops stays, with no settings, until its jobs end.
     pub fn set_policy(&mut self, now: Time, policy: Policy) {
         self.advance(now);
-        for member in self.tree.members.values_mut() {
-            member.meter.advance(self.now, &member.held, self.policy.half_life);
-        }
+        self.convert_history(self.policy.fading, policy.fading);
         self.policy = policy;
-        self.upkeep.unsettle();
+        if self.cluster.arrange(&self.policy) {
+            let claims: Vec<_> = self.allocations.claims.iter().map(|&(_, job)| job).collect();
+            claims.into_iter().for_each(|job| self.abandon_claim(job));
+        }
+        self.review_made_queues();
+        self.unsettle();
+        self.settle();
+        self.upkeep.refresh_usage_now();
     }
 
     /// Adds a node, or changes the one of that name, and brings it up.
@@ -153,16 +165,13 @@ impl Engine {
         while let Some(&(job, _)) = self.cluster[node].claimants.last() {
             self.abandon_claim(job);
         }
-        self.upkeep.unsettle();
+        self.unsettle();
     }
 
     /// Queues jobs. One that can never run waits for ever; [`Self::check`] finds those first.
     pub fn submit(&mut self, now: Time, submission: &Submission) -> Result<(), TooManyResources> {
         self.advance(now);
-        let shape = self.shapes.acquire(&submission.request, &mut self.cluster)?;
-        let app = self.tree.enter_app(&submission.owner, &self.policy);
-        self.tree[app].submissions += 1;
-        self.upkeep.reclaimed.clear();
+        let GroupKey { app, shape, badge } = self.admit(submission)?;
         for &jobs in &submission.after {
             self.dependencies.add(submission.jobs.first, jobs);
         }
@@ -170,6 +179,7 @@ impl Engine {
             jobs: submission.jobs,
             app,
             shape,
+            badge,
             priority: submission.priority,
             throttle: submission.throttle,
             notice: submission.notice,
@@ -185,6 +195,29 @@ impl Engine {
             batch.waiting.insert(0..submission.jobs.count);
         });
         Ok(())
+    }
+
+    /// Counts one more submission of its owner and its request.
+    pub(crate) fn admit(&mut self, submission: &Submission) -> Result<GroupKey, TooManyResources> {
+        let app = self.enter_app(&submission.owner);
+        let shape =
+            self.shapes.acquire(&submission.request, &self.tree[app].access, &mut self.cluster)?;
+        self.tree.update(app, |member| member.submissions += 1);
+        self.split_floor(self.tree.user_of(app));
+        self.upkeep.reclaimed.clear();
+        Ok(GroupKey {
+            app,
+            shape,
+            badge: self.acquire_badge(self.tree.user_of(app), &submission.owner),
+        })
+    }
+
+    /// The reverse of [`Self::admit`].
+    pub(crate) fn dismiss(&mut self, GroupKey { app, shape, badge }: GroupKey) {
+        self.shapes.release(shape, &self.cluster.catalog);
+        self.tree.update(app, |member| member.submissions -= 1);
+        self.split_floor(self.tree.user_of(app));
+        self.accounts.badges[badge].submissions -= 1;
     }
 
     /// Keeps those of `jobs` that are waiting from starting, and returns them.
@@ -269,16 +302,25 @@ impl Engine {
     }
 
     /// In a restore: this job of a submission just made is running.
-    pub fn adopt(&mut self, adoption: Adoption) {
+    pub fn adopt(&mut self, adoption: Adoption) -> Result<(), TooManyResources> {
         let batch = self.backlog.batch_of(adoption.job).expect("the job has been submitted");
-        let ask = &self.shapes[self.backlog[batch].shape].ask;
+        let access = &self.tree[self.backlog[batch].app].access;
+        let shape = self.shapes.acquire(&adoption.request, access, &mut self.cluster)?;
+        let ask = &self.shapes[shape].ask;
         let part =
             |(node, gpus)| Part { node, amounts: self.cluster.class_of(node).need(ask), gpus };
-        self.allocate(batch, adoption.job, adoption.nodes.into_iter().map(part).collect());
+        self.allocate_as(
+            shape,
+            batch,
+            adoption.job,
+            adoption.nodes.into_iter().map(part).collect(),
+        );
+        self.shapes.release(shape, &self.cluster.catalog);
         self.occupy(adoption.job, adoption.started);
         if adoption.evicted {
             self.mark_leaving(adoption.job, Phase::Evicted);
         }
+        Ok(())
     }
 
     /// What the driver has yet to take.
@@ -291,7 +333,7 @@ impl Engine {
         std::mem::take(&mut self.effects)
     }
 
-    fn abandon_claims_among(&mut self, id: BatchId, jobs: JobRange) {
+    pub(crate) fn abandon_claims_among(&mut self, id: BatchId, jobs: JobRange) {
         for job in self.backlog[id].allocated_among(jobs) {
             if self.allocations.by_job[&job].phase == Phase::Claimed {
                 self.abandon_claim(job);
@@ -354,8 +396,7 @@ impl Engine {
     fn close_if_ended(&mut self, id: BatchId) {
         if self.backlog[id].has_ended() {
             let batch = self.backlog.remove(id);
-            self.shapes.release(batch.shape, &self.cluster.catalog);
-            self.tree[batch.app].submissions -= 1;
+            self.dismiss(batch.group());
         }
     }
 }

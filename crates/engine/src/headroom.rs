@@ -3,6 +3,7 @@
 
 use smallvec::SmallVec;
 
+use crate::accounts::BadgeId;
 use crate::engine::Engine;
 use crate::resources::{Ceiling, ResourceId, Resources};
 use crate::tree::{Member, MemberId, ROOT};
@@ -58,7 +59,7 @@ impl Engine {
     ) -> Resources {
         let member = &self.tree[id];
         let within = self.unlent_below(id, counted);
-        let own = member.guarantee.iter().filter(|_| !member.lends);
+        let own = member.kept.iter();
         within.zip(
             &own.map(|(it, amount)| (it, amount.saturating_sub(counted(id, it)))).collect(),
             u64::max,
@@ -83,7 +84,7 @@ impl Engine {
     ) -> Ceiling {
         let counted = |id: MemberId, resource| counted(&self.tree[id], resource);
         let mut headroom = Ceiling::default();
-        let is_open = |id| self.tree[id].max == headroom && self.tree[id].keepers.is_empty();
+        let is_open = |id| self.tree[id].max.is_open() && self.tree[id].keepers.is_empty();
         if self.tree.ancestors(app).all(is_open) {
             return headroom;
         }
@@ -96,11 +97,17 @@ impl Engine {
 
     /// The same for a start, which must stay within the caps both now, with the leavers still here,
     /// and soon, with the claimants. `own_claim` is any that the start replaces.
-    pub(crate) fn headroom_to_start(&self, app: MemberId, own_claim: &Resources) -> Ceiling {
+    pub(crate) fn headroom_to_start(
+        &self,
+        app: MemberId,
+        badge: BadgeId,
+        own_claim: &Resources,
+    ) -> Ceiling {
         let mut headroom = self.headroom(app, |member, it| member.held.get(it));
         for (it, left) in self.headroom(app, |member, it| member.standing.get(it)).iter() {
             headroom.lower(it, left + own_claim.get(it));
         }
+        self.lower_to_accounts(&mut headroom, badge, own_claim);
         headroom
     }
 

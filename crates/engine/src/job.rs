@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::constraint::Constraint;
 use crate::resources::Amounts;
 use crate::time::Time;
 
@@ -43,8 +44,8 @@ impl From<JobId> for JobRange {
     }
 }
 
-/// Where in the share tree work is charged.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// To whom work is charged.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Owner {
     /// The queue's path, or empty for the root.
     pub queue: String,
@@ -52,6 +53,14 @@ pub struct Owner {
     pub user: String,
     /// The user's named stream of jobs.
     pub app: String,
+    /// The user's primary Unix group.
+    pub group: Option<String>,
+    /// The job's class.
+    pub class: Option<String>,
+    /// Its quality of service.
+    pub qos: Option<String>,
+    /// It runs only in room that no other work wants, and is no part of its user's history.
+    pub nice: bool,
 }
 
 /// What one job asks for. Amounts are per node.
@@ -65,12 +74,14 @@ pub struct Request {
     pub gpus: u64,
     /// The only model of GPU that will do.
     pub gpu_model: Option<String>,
-    /// Resources that nodes declare.
+    /// Resources that nodes declare, or that the cluster counts.
     pub custom: Amounts,
     /// How many nodes, which it gets together or not at all.
     pub nodes: u32,
     /// The only node that will do.
     pub node: Option<String>,
+    /// The labels that its nodes must have.
+    pub constraint: Constraint,
     /// The longest it may run. The driver enforces this; the engine plans with it.
     pub time_limit: Option<Duration>,
     /// Never to be evicted.
@@ -88,6 +99,7 @@ impl Default for Request {
             custom: Amounts::new(),
             nodes: 1,
             node: None,
+            constraint: Constraint::default(),
             time_limit: None,
             protected: false,
         }

@@ -25,9 +25,32 @@ pub mod names {
         format!("{GPU}:{model}")
     }
 
-    /// Whether a resource counts GPUs of one model.
-    pub fn is_gpu_model(name: &str) -> bool {
-        name.starts_with("gpu:")
+    /// The resource that counts the CPUs of the nodes with a label, if that is a partition: one
+    /// word, and not `key=value`.
+    pub fn of_partition(label: &str) -> Option<String> {
+        (!label.contains('=')).then(|| format!("{CPU}:{label}"))
+    }
+
+    /// Whether a resource counts part of another: one model's GPUs, or one partition's CPUs.
+    pub fn is_facet(name: &str) -> bool {
+        whole_of(name) != name
+    }
+
+    /// The resource that a facet is part of. Any other is its own.
+    pub fn whole_of(name: &str) -> &str {
+        name.split_once(':')
+            .map(|(whole, _)| whole)
+            .filter(|it| [CPU, GPU].contains(it))
+            .unwrap_or(name)
+    }
+
+    /// A CPU, a MiB, or one of anything else, in the resource's own unit.
+    pub fn whole_unit(name: &str) -> u64 {
+        match whole_of(name) {
+            CPU => super::MILLICPUS_PER_CPU,
+            MEMORY => 1 << 20,
+            _ => 1,
+        }
     }
 }
 
@@ -279,6 +302,10 @@ impl Ceiling {
         self.0.iter().copied()
     }
 
+    pub(crate) fn is_open(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The first bound that `amounts` goes past.
     pub(crate) fn broken_by(&self, amounts: &Resources) -> Option<(ResourceId, u64)> {
         self.iter().find(|&(resource, bound)| amounts.get(resource) > bound)
@@ -304,20 +331,25 @@ impl FromIterator<(ResourceId, u64)> for Ceiling {
 
 /// The cluster would have more kinds of resource than the engine can tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a cluster can have at most {} kinds of resource, GPU models included", u64::BITS)]
+#[error(
+    "a cluster can have at most {} kinds of resource, GPU models and partitions included",
+    u64::BITS
+)]
 pub struct TooManyResources;
 
 /// The names of the positions in a vector.
 #[derive(Clone, Debug)]
 pub(crate) struct Catalog {
     names: Vec<String>,
-    pub(crate) gpu_models: ResourceSet,
+    pub(crate) facets: ResourceSet,
+    /// The facets of CPUs.
+    pub(crate) partitions: ResourceSet,
 }
 
 impl Default for Catalog {
     fn default() -> Self {
         let names = [names::CPU, names::MEMORY, names::GPU].map(String::from).into();
-        Self { names, gpu_models: ResourceSet::default() }
+        Self { names, facets: ResourceSet::default(), partitions: ResourceSet::default() }
     }
 }
 
@@ -335,8 +367,11 @@ impl Catalog {
         }
         let resource = ResourceId(self.names.len() as u8);
         self.names.push(name.to_owned());
-        if names::is_gpu_model(name) {
-            self.gpu_models.insert(resource);
+        if names::is_facet(name) {
+            self.facets.insert(resource);
+            if names::whole_of(name) == names::CPU {
+                self.partitions.insert(resource);
+            }
         }
         Ok(resource)
     }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::ops::Index;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::cluster::{Ask, Class, Cluster, NodeId, Size};
 use crate::job::Request;
@@ -29,7 +31,8 @@ pub(crate) struct Shape {
     pub(crate) failed_in_round: u64,
     /// No search has failed since it began to wait, so any node might have room.
     pub(crate) untried: bool,
-    submissions: u32,
+    /// Submissions and allocations.
+    users: u32,
     waiting_groups: u32,
 }
 
@@ -37,6 +40,7 @@ impl Shape {
     /// Fails on the first resource that `find` does not know.
     pub(crate) fn new<E>(
         request: &Request,
+        access: &Option<Arc<str>>,
         mut find: impl FnMut(&str) -> Result<ResourceId, E>,
     ) -> Result<Self, E> {
         let mut amounts = Resources::from_iter([
@@ -46,6 +50,9 @@ impl Shape {
         ]);
         if let Some(model) = &request.gpu_model {
             amounts.set(find(&names::of_gpu_model(model))?, request.gpus);
+        }
+        for partition in request.constraint.required().filter_map(names::of_partition) {
+            amounts.set(find(&partition)?, request.millicpus);
         }
         for (name, &amount) in &request.custom {
             amounts.set(find(name)?, amount);
@@ -57,14 +64,20 @@ impl Shape {
         }
         Ok(Self {
             request: request.clone(),
-            ask: Ask { amounts, proportional_memory, may_strand_gpus: false },
+            ask: Ask {
+                amounts,
+                proportional_memory,
+                may_strand_gpus: false,
+                constraint: request.constraint.clone(),
+                access: access.clone(),
+            },
             kind,
             least: Resources::default(),
             typical: Fluid::default(),
             most: 0,
             failed_in_round: 0,
             untried: false,
-            submissions: 0,
+            users: 0,
             waiting_groups: 0,
         })
     }
@@ -81,7 +94,7 @@ impl Shape {
             }
             None => cluster.classes.iter().map(|(_, class)| (class, count(class))).collect(),
         };
-        hosts.retain(|(class, nodes)| *nodes > 0 && class.capacity.covers(&self.ask.amounts));
+        hosts.retain(|(class, nodes)| *nodes > 0 && class.could_hold(&self.ask));
         hosts
     }
 
@@ -91,15 +104,15 @@ impl Shape {
         let hosts = self.hosts(cluster, |class| class.nodes_up);
         self.ask.may_strand_gpus = false;
         let tidy = |(class, _): &&(&Class, u64)| {
-            class.fits(&self.ask, &class.need(&self.ask), &class.capacity)
+            class.fits(&self.ask, &class.need(&self.ask), &class.capacity_for(&self.ask))
         };
         self.ask.may_strand_gpus =
             hosts.iter().filter(tidy).map(|host| host.1).sum::<u64>() < nodes;
 
         let (mut slots, mut memory_of_slots, mut least_memory) = (0_u64, 0.0, None);
         for &(class, count) in &hosts {
-            let need = class.need(&self.ask);
-            let each = need.iter().map(|(resource, amount)| class.capacity.get(resource) / amount);
+            let (need, capacity) = (class.need(&self.ask), class.capacity_for(&self.ask));
+            let each = need.iter().map(|(resource, amount)| capacity.get(resource) / amount);
             let class_slots = each.min().unwrap_or(1).saturating_mul(count);
             let memory = need.get(ResourceId::MEMORY);
             slots = slots.saturating_add(class_slots);
@@ -120,10 +133,11 @@ impl Shape {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Shapes {
     table: Table<ShapeId, Shape>,
-    by_request: FxHashMap<Request, ShapeId>,
+    /// One for each access to room that is set aside.
+    by_request: FxHashMap<Request, SmallVec<[ShapeId; 2]>>,
     waiting: BTreeSet<(Size, ShapeId)>,
     untried: BTreeSet<ShapeId>,
-    /// How many shapes insist on each GPU model.
+    /// How many shapes insist on each facet.
     insisting: Resources,
 }
 
@@ -140,34 +154,44 @@ impl Shapes {
     pub(crate) fn acquire(
         &mut self,
         request: &Request,
+        access: &Option<Arc<str>>,
         cluster: &mut Cluster,
     ) -> Result<ShapeId, TooManyResources> {
-        let id = match self.by_request.get(request) {
+        let mut known = self.by_request.get(request).into_iter().flatten();
+        let id = match known.find(|&&id| self.table[id].ask.access == *access) {
             Some(&id) => id,
             None => {
-                let mut shape = Shape::new(request, |name| cluster.catalog.intern(name))?;
+                let mut shape = Shape::new(request, access, |name| cluster.catalog.intern(name))?;
                 shape.refit(cluster);
-                self.insisting += &models_of(&shape, &cluster.catalog);
+                self.insisting += &facets_of(&shape, &cluster.catalog);
                 let id = self.table.insert(shape);
-                self.by_request.insert(request.clone(), id);
+                self.by_request.entry(request.clone()).or_default().push(id);
                 id
             }
         };
-        self.table[id].submissions += 1;
+        self.retain(id);
         Ok(id)
     }
 
+    pub(crate) fn retain(&mut self, id: ShapeId) {
+        self.table[id].users += 1;
+    }
+
     pub(crate) fn release(&mut self, id: ShapeId, catalog: &Catalog) {
-        self.table[id].submissions -= 1;
-        if self.table[id].submissions == 0 {
+        self.table[id].users -= 1;
+        if self.table[id].users == 0 {
             let shape = self.table.remove(id);
-            self.by_request.remove(&shape.request);
-            self.insisting -= &models_of(&shape, catalog);
+            let mut alike = self.by_request.remove(&shape.request).unwrap_or_default();
+            alike.retain(|other| *other != id);
+            if !alike.is_empty() {
+                self.by_request.insert(shape.request.clone(), alike);
+            }
+            self.insisting -= &facets_of(&shape, catalog);
         }
     }
 
-    /// The GPU models that some job insists on, and that so count as resources of their own.
-    pub(crate) fn insisted_models(&self) -> ResourceSet {
+    /// The GPU models and partitions that some job insists on, and that so count as resources of their own.
+    pub(crate) fn insisted_facets(&self) -> ResourceSet {
         self.insisting.kind()
     }
 
@@ -245,6 +269,6 @@ impl Shapes {
     }
 }
 
-fn models_of(shape: &Shape, catalog: &Catalog) -> Resources {
-    (shape.kind & catalog.gpu_models).iter().map(|model| (model, 1)).collect()
+fn facets_of(shape: &Shape, catalog: &Catalog) -> Resources {
+    (shape.kind & catalog.facets).iter().map(|facet| (facet, 1)).collect()
 }

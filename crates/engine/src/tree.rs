@@ -2,16 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
-use std::time::Duration;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::accounts::BadgeId;
 use crate::dues::Due;
-use crate::history::Meter;
-use crate::job::Owner;
-use crate::limits::Limits;
-use crate::policy::{OrderBy, Policy};
-use crate::resources::{Catalog, Ceiling, Fluid, ResourceId, ResourceSet, Resources};
+use crate::history::{Fading, Meter};
+use crate::order::OrderBy;
+use crate::policy::{Reclaim, User};
+use crate::resources::{Ceiling, ResourceId, ResourceSet, Resources};
+use crate::scale::Scale;
 use crate::table::{Table, define_id};
 use crate::time::Time;
 
@@ -20,7 +21,13 @@ define_id!(pub(crate) MemberId);
 pub(crate) const ROOT: MemberId = MemberId(0);
 
 /// Stands in for a weight of zero, which is served only when nobody else wants the room.
-const LEAST_WEIGHT: f64 = 1e-15;
+pub(crate) const LEAST_WEIGHT: f64 = 1e-15;
+
+/// Nobody's real priority is lower, so that a newcomer's lead is not infinite.
+pub(crate) const LEAST_REAL_PRIORITY: f64 = 0.5;
+
+/// Ends the name of the member that has a user's nice jobs.
+pub(crate) const NICE: &str = " (nice)";
 
 /// Short of this multiple of a due, an overshoot is only the rounding of whole jobs.
 const WELL_PAST: f64 = 1.25;
@@ -56,16 +63,31 @@ pub(crate) struct Member {
     pub(crate) children: BTreeMap<Step, MemberId>,
     /// The children that hold or want something.
     pub(crate) active: BTreeSet<MemberId>,
-    /// Submissions that have not ended, in an app. They keep it in the tree.
+    /// Submissions below it that have not ended. They keep it in the tree.
     pub(crate) submissions: u32,
+    /// In a user: each set of tags that their jobs have.
+    pub(crate) badges: SmallVec<[BadgeId; 1]>,
+    /// The path of the queue that it is, or is in.
+    pub(crate) queue: Arc<str>,
+    /// Whether it has a user's nice jobs.
+    pub(crate) nice: bool,
 
-    /// Whether the policy has this queue. One that it dropped stays until its jobs have ended.
+    /// Whether the policy has it. A queue that it dropped stays until its jobs have ended.
     pub(crate) listed: bool,
+    /// In a queue: where its settings are among the policy's queues and templates.
+    pub(crate) settings: Option<usize>,
     /// How its children are ordered.
     pub(crate) order: OrderBy,
+    /// The highest member in which its jobs stand in one line with all others, if they do.
+    pub(crate) line: Option<MemberId>,
+    pub(crate) reclaim: Reclaim,
+    /// The nearest queue over it for which any room is set aside.
+    pub(crate) access: Option<Arc<str>>,
     pub(crate) weight: f64,
+    pub(crate) factor: f64,
     pub(crate) guarantee: Resources,
-    pub(crate) lends: bool,
+    /// The part of the guarantee that is not lent.
+    pub(crate) kept: Resources,
     /// The children in whose subtrees some guarantee is not lent.
     pub(crate) keepers: BTreeSet<MemberId>,
     /// What they keep idle, as of the last dues. It is part of this member's guarantee.
@@ -87,6 +109,10 @@ pub(crate) struct Member {
     pub(crate) meter: Meter,
     /// Its usage at the last refresh, as a share of a full history of capacity.
     pub(crate) usage: f64,
+    /// In a user, the same in CPUs or units of billing.
+    pub(crate) real_priority: f64,
+    /// In a user, their rank by Fair Tree at the last refresh, if the policy's formula wants it.
+    pub(crate) tree_rank: f64,
     /// Its weight, scaled down for overuse.
     pub(crate) weight_with_history: f64,
     /// While it is repaying overuse: the size of its next job of each kind.
@@ -99,7 +125,7 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    fn new((role, name): Step, parent: Option<MemberId>, weight: f64) -> Self {
+    fn new((role, name): Step, parent: Option<MemberId>, queue: Arc<str>, nice: bool) -> Self {
         Self {
             role,
             name,
@@ -107,11 +133,19 @@ impl Member {
             children: BTreeMap::new(),
             active: BTreeSet::new(),
             submissions: 0,
+            badges: SmallVec::new(),
+            queue,
+            nice,
             listed: false,
-            order: OrderBy::Fair,
-            weight,
+            settings: None,
+            order: OrderBy::FAIR,
+            line: None,
+            reclaim: Reclaim::default(),
+            access: None,
+            weight: 1.0,
+            factor: User::FACTOR,
             guarantee: Resources::default(),
-            lends: true,
+            kept: Resources::default(),
             keepers: BTreeSet::new(),
             kept_idle: Resources::default(),
             max: Ceiling::default(),
@@ -123,7 +157,9 @@ impl Member {
             holdings: SmallVec::new(),
             meter: Meter::default(),
             usage: 0.0,
-            weight_with_history: weight,
+            real_priority: LEAST_REAL_PRIORITY,
+            tree_rank: 1.0,
+            weight_with_history: 1.0,
             next_jobs: Vec::new(),
             due: Due::default(),
             due_with_history: Due::default(),
@@ -161,62 +197,25 @@ impl Member {
     /// A member with overuse to repay is not under its due if its next job would go well past it.
     /// Otherwise whoever runs one job at a time, however large, would hold nothing between two, and
     /// always go first.
-    pub(crate) fn has_work_under_due(&self, kind: ResourceSet, scale: &Scale) -> bool {
+    pub(crate) fn has_work_under_due(
+        &self,
+        kind: ResourceSet,
+        held: &Resources,
+        scale: &Scale,
+    ) -> bool {
         let due = &self.due_with_history;
-        let next = self
-            .next_jobs
-            .iter()
-            .find(|next| next.0 == kind)
-            .map(|next| self.standing.plus(&next.1));
+        let next = self.next_jobs.iter().find(|next| next.0 == kind).map(|next| held.plus(&next.1));
         let exceeds = |after: Resources| {
             (kind & due.contended)
                 .iter()
                 .any(|it| after.get(it) as f64 > due.amounts.get(it) * WELL_PAST)
         };
-        due.has_room(&self.standing, kind, scale) && !(due.rationed && next.is_some_and(exceeds))
+        due.has_room(held, kind, scale) && !(due.rationed && next.is_some_and(exceeds))
     }
 
     /// What counts against its maximum: leavers until they have gone, claimants already.
     pub(crate) fn committed(&self, resource: ResourceId) -> u64 {
         self.held.get(resource).max(self.standing.get(resource))
-    }
-}
-
-/// Turns amounts into shares of the cluster.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Scale {
-    pub(crate) capacity: Fluid,
-    pub(crate) measured: ResourceSet,
-    /// What would be measured under the dominant measure.
-    pub(crate) measurable: ResourceSet,
-}
-
-impl Scale {
-    pub(crate) fn fraction(&self, resource: ResourceId, amount: f64) -> f64 {
-        let capacity = self.capacity.get(resource);
-        if capacity > 0.0 { amount / capacity } else { 0.0 }
-    }
-
-    /// The largest fraction of any measured resource.
-    pub(crate) fn share(&self, amount: impl Fn(ResourceId) -> f64) -> f64 {
-        self.size(self.measured, amount)
-    }
-
-    /// The share by which jobs of this kind are compared. To those that use none of the measured
-    /// resource all shares would be alike, so for them it is the dominant one.
-    pub(crate) fn size(&self, kind: ResourceSet, amount: impl Fn(ResourceId) -> f64) -> f64 {
-        let resources =
-            if (kind & self.measured).is_empty() { self.measurable } else { self.measured };
-        resources.iter().map(|it| self.fraction(it, amount(it))).fold(0.0, f64::max)
-    }
-
-    pub(crate) fn share_of(&self, amounts: &Resources) -> f64 {
-        self.share(|resource| amounts.get(resource) as f64)
-    }
-
-    /// Two amounts closer than this differ only by rounding in the dues.
-    pub(crate) fn tolerance(&self, resource: ResourceId) -> f64 {
-        self.capacity.get(resource) * 1e-8
     }
 }
 
@@ -232,7 +231,7 @@ pub(crate) struct Tree {
 impl Default for Tree {
     fn default() -> Self {
         let mut members = Table::default();
-        members.insert(Member::new((Role::Queue, String::new()), None, 1.0));
+        members.insert(Member::new((Role::Queue, String::new()), None, "".into(), false));
         Self { members, scale: Scale::default(), active_members: 0, turns: 0 }
     }
 }
@@ -275,69 +274,22 @@ impl Tree {
         names.join("/")
     }
 
-    /// The member at the end of `steps`, made on first use.
-    pub(crate) fn enter(&mut self, steps: impl Iterator<Item = Step>, policy: &Policy) -> MemberId {
-        steps.fold(ROOT, |parent, step| {
-            if let Some(&child) = self[parent].children.get(&step) {
-                return child;
-            }
-            let weight = weight_of_user_or_app(&step, policy);
-            let child = self.members.insert(Member::new(step.clone(), Some(parent), weight));
-            self[child].order = self[parent].order;
-            self[parent].children.insert(step, child);
-            child
-        })
-    }
-
-    pub(crate) fn enter_app(&mut self, owner: &Owner, policy: &Policy) -> MemberId {
-        let below = [(Role::User, owner.user.clone()), (Role::App, owner.app.clone())];
-        self.enter(queue_steps(&owner.queue).chain(below), policy)
+    /// Adds a member, which has yet to be given its settings.
+    pub(crate) fn add(&mut self, parent: MemberId, step: Step) -> MemberId {
+        let above = &self[parent];
+        let queue = match &step {
+            (Role::Queue, name) if parent == ROOT => name.as_str().into(),
+            (Role::Queue, name) => format!("{}/{name}", above.queue).into(),
+            _ => Arc::clone(&above.queue),
+        };
+        let nice = above.nice || (step.0 == Role::User && step.1.ends_with(NICE));
+        let child = self.members.insert(Member::new(step.clone(), Some(parent), queue, nice));
+        self[parent].children.insert(step, child);
+        child
     }
 
     pub(crate) fn find_queue(&self, path: &str) -> Option<MemberId> {
         queue_steps(path).try_fold(ROOT, |parent, step| self[parent].children.get(&step).copied())
-    }
-
-    /// Gives every member the weight and limits that the policy states.
-    pub(crate) fn configure(&mut self, policy: &Policy, limits: &Limits, catalog: &Catalog) {
-        for member in self.members.values_mut() {
-            member.weight = weight_of_user_or_app(&(member.role, member.name.clone()), policy);
-            (member.listed, member.guarantee, member.keepers, member.max) = Default::default();
-            member.lends = true;
-        }
-        for (path, limits) in &limits.queues {
-            let queue = self.enter(queue_steps(path), policy);
-            self[queue].listed = true;
-            self[queue].guarantee = catalog.dense(&limits.guarantee);
-            self[queue].max = catalog.dense(&limits.max);
-        }
-        for settings in &policy.queues {
-            let queue = self.enter(queue_steps(&settings.path), policy);
-            self[queue].weight = settings.weight.max(LEAST_WEIGHT);
-            self[queue].lends = settings.lend;
-            for keeper in self.lineage(queue).into_iter().filter(|_| !settings.lend) {
-                let parent = self[keeper].parent.expect("a lineage leaves out the root");
-                self[parent].keepers.insert(keeper);
-            }
-        }
-    }
-
-    /// Gives `member` and all below it the order that the policy states. Returns whether any changed.
-    pub(crate) fn set_orders(&mut self, member: MemberId, policy: &Policy) -> bool {
-        let order = match (self[member].role, self[member].parent) {
-            (Role::User | Role::App, Some(parent)) => self[parent].order,
-            _ => policy.order_in(&self.path(member)),
-        };
-        let children: Vec<_> = self[member].children.values().copied().collect();
-        let changed = std::mem::replace(&mut self[member].order, order) != order;
-        children
-            .into_iter()
-            .fold(changed, |changed, child| self.set_orders(child, policy) | changed)
-    }
-
-    /// The highest member in which an app's jobs stand in one line with all others, by age alone.
-    pub(crate) fn line_of(&self, app: MemberId) -> Option<MemberId> {
-        self.ancestors(app).take_while(|&member| self[member].order == OrderBy::Fifo).last()
     }
 
     /// Applies `change` to an app and everything above it.
@@ -354,12 +306,12 @@ impl Tree {
         &mut self,
         app: MemberId,
         now: Time,
-        half_life: Option<Duration>,
+        fading: Fading,
         mut change: impl FnMut(&mut Member),
     ) {
         let turn = self.next_turn(now);
         self.update(app, |member| {
-            member.meter.advance(now, &member.held, half_life);
+            member.meter.advance(now, &member.held, fading);
             let running = member.running;
             change(member);
             member.turn =
@@ -394,15 +346,15 @@ impl Tree {
     }
 
     /// Forgets the members below `member` that have no jobs, no settings and no usage to speak of.
-    pub(crate) fn prune(&mut self, member: MemberId) {
+    pub(crate) fn prune(&mut self, member: MemberId, negligible: f64) {
         let children: Vec<_> = self[member].children.values().copied().collect();
         for id in children {
-            self.prune(id);
+            self.prune(id, negligible);
             let child = &self[id];
             if child.children.is_empty()
                 && child.submissions == 0
                 && !child.listed
-                && child.usage < 1e-9
+                && child.usage < negligible
             {
                 let child = self.members.remove(id);
                 self[member].children.remove(&(child.role, child.name));
@@ -411,11 +363,6 @@ impl Tree {
     }
 }
 
-fn queue_steps(path: &str) -> impl Iterator<Item = Step> {
+pub(crate) fn queue_steps(path: &str) -> impl Iterator<Item = Step> {
     path.split('/').filter(|name| !name.is_empty()).map(|name| (Role::Queue, name.to_owned()))
-}
-
-fn weight_of_user_or_app((role, name): &Step, policy: &Policy) -> f64 {
-    let stated = policy.user_weights.get(name).filter(|_| *role == Role::User);
-    stated.map_or(1.0, |weight| weight.max(LEAST_WEIGHT))
 }

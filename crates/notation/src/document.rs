@@ -190,6 +190,25 @@ impl<'a> Value<'a> {
         self.parse(quantity::duration)
     }
 
+    /// A duration that is more than 0.
+    pub fn positive_duration(&self) -> Result<Duration, Problem> {
+        let duration = Some(self.duration()?).filter(|duration| !duration.is_zero());
+        duration.ok_or_else(|| self.problem(format!("`{}` must be more than 0", self.key)))
+    }
+
+    /// A number within `range`.
+    pub fn number(&self, range: std::ops::RangeInclusive<f64>) -> Result<f64, Problem> {
+        let number = Some(self.parse(quantity::signed)?).filter(|number| range.contains(number));
+        number.ok_or_else(|| {
+            self.problem(format!(
+                "`{}` must be from {:?} to {:?}",
+                self.key,
+                range.start(),
+                range.end()
+            ))
+        })
+    }
+
     /// A duration, or the `word` for none.
     pub fn duration_or(&self, word: &str) -> Result<Option<Duration>, Problem> {
         if self.text()?.trim().eq_ignore_ascii_case(word) {

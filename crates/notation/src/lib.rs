@@ -3,6 +3,8 @@
 
 pub mod document;
 pub mod explain;
+pub mod label;
 pub mod name;
 pub mod policy;
 pub mod quantity;
+pub mod usage;

@@ -39,7 +39,7 @@ pub fn check_resource(name: &str) -> Result<(), String> {
     }
     let built_in = [names::CPU, names::MEMORY, names::GPU];
     let meant = match name.to_lowercase().as_str() {
-        _ if built_in.contains(&name) => None,
+        _ if built_in.contains(&names::whole_of(name)) => None,
         "tpu" | "npu" | "dpu" | "ipu" | "xpu" => None,
         "core" | "cores" | "vcores" | "vcpu" | "vcpus" => Some(names::CPU),
         "mem" | "ram" => Some(names::MEMORY),
@@ -50,7 +50,7 @@ pub fn check_resource(name: &str) -> Result<(), String> {
 
 /// Checks the name of a resource that a node declares, beyond the built-in ones.
 pub fn check_custom_resource(name: &str) -> Result<(), String> {
-    if [names::CPU, names::MEMORY, names::GPU].contains(&name) || names::is_gpu_model(name) {
+    if [names::CPU, names::MEMORY, names::GPU].contains(&name) || names::is_facet(name) {
         return Err(format!("`{name}` is built in, and has a setting of its own"));
     }
     check_resource(name)

@@ -13,9 +13,23 @@ const PREFIXES: [&str; 6] = ["K", "M", "G", "T", "P", "E"];
 
 /// A number that is neither negative nor infinite.
 pub fn number(text: &str) -> Result<f64, String> {
+    match signed(text)? {
+        number if number < 0.0 => Err(format!("{text:?} is negative")),
+        number => Ok(number.abs()),
+    }
+}
+
+/// A user's priority factor.
+pub fn factor(text: &str) -> Result<f64, String> {
+    let factor = Some(number(text)?).filter(|factor| (1.0..=1e15).contains(factor));
+    factor
+        .ok_or_else(|| format!("a factor must be from 1 to 1e15, not {text}; the default is 1000"))
+}
+
+/// A number of either sign.
+pub fn signed(text: &str) -> Result<f64, String> {
     match text.trim().parse::<f64>() {
-        Ok(number) if number < 0.0 => Err(format!("{text:?} is negative")),
-        Ok(number) if number.is_finite() => Ok(number.abs()),
+        Ok(number) if number.is_finite() => Ok(number),
         _ if text.contains(',') => {
             Err(format!("{text:?} is ambiguous: write decimals with a point, and no other marks"))
         }
@@ -75,7 +89,7 @@ pub fn bytes(text: &str) -> Result<u64, String> {
 
 /// An amount of the named resource, in its unit.
 pub fn amount(resource: &str, text: &str) -> Result<u64, String> {
-    match resource {
+    match names::whole_of(resource) {
         names::CPU => millicpus(text),
         names::MEMORY => bytes(text),
         _ => count(text),
@@ -127,11 +141,16 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 /// A number with at most `places` decimals, and no zeros at the end of them.
 pub fn show_number(number: f64, places: usize) -> String {
     let text = format!("{number:.places$}");
-    if text.contains('.') {
-        text.trim_end_matches('0').trim_end_matches('.').to_owned()
-    } else {
-        text
+    match if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { &text }
+    {
+        "-0" => "0".to_owned(),
+        text => text.to_owned(),
     }
+}
+
+/// A fraction, such as `12.5%`.
+pub fn show_percent(fraction: f64) -> String {
+    format!("{}%", show_number(fraction * 100.0, 1))
 }
 
 /// A size, such as `1.5GiB`.
@@ -153,7 +172,10 @@ pub fn show_amount(resource: &str, amount: f64) -> String {
         names::CPU => counted(amount / MILLICPUS_PER_CPU as f64, "CPU"),
         names::MEMORY => format!("{} of memory", show_bytes(amount)),
         names::GPU => counted(amount, "GPU"),
-        _ => format!("{} {resource}", show_number(amount, 3)),
+        _ => match resource.strip_prefix("cpu:") {
+            Some(label) => format!("{} on {label} nodes", show_amount(names::CPU, amount)),
+            None => format!("{} {resource}", show_number(amount, 3)),
+        },
     }
 }
 

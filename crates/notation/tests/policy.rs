@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use apportion_engine::{Amounts, Policy};
+use apportion_engine::{Amounts, Fading, Policy};
 use apportion_notation::document::Document;
 use apportion_notation::policy;
 
@@ -17,7 +17,7 @@ fn cluster() -> Amounts {
 }
 
 fn read(text: impl AsRef<[u8]>) -> Result<Policy, String> {
-    policy::read(&Document::new("test.toml", text.as_ref()), &cluster())
+    policy::read(&Document::new("test.toml", text.as_ref()), &cluster(), &[])
         .map_err(|it| it.to_string())
 }
 
@@ -64,8 +64,8 @@ fn words_switch_things_off() {
     let policy =
         read("history.half_life = 'Off'\nreclaim = { after = 'never', grace = 0 }").unwrap();
     assert_eq!(
-        (policy.half_life, policy.reclaim.after, policy.reclaim.grace),
-        (None, None, Duration::ZERO)
+        (policy.fading, policy.reclaim.after, policy.reclaim.grace),
+        (Fading::Off, None, Duration::ZERO)
     );
 }
 

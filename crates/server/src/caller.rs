@@ -6,10 +6,12 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::AsRawFd;
 
-use apportion_api::Credentials;
+use apportion_api::{Credentials, Failure};
 use apportion_engine::{Identity, Policy};
+use apportion_store::records::Submission;
+use itertools::Itertools;
 use nix::libc;
-use nix::unistd::{Group, User, geteuid, getgrouplist};
+use nix::unistd::{Group, User, getegid, geteuid, getgrouplist};
 use tokio::net::UnixStream;
 
 #[derive(Clone, Debug)]
@@ -24,13 +26,46 @@ impl Caller {
     pub(crate) fn new(credentials: Credentials) -> Self {
         let user = User::from_uid(credentials.uid.into()).ok().flatten();
         let user = user.map_or_else(|| credentials.uid.to_string(), |user| user.name);
-        let groups = group_names(credentials.groups.iter().copied().chain([credentials.gid]));
+        let groups =
+            group_names([credentials.gid].into_iter().chain(credentials.groups.iter().copied()));
         Self { credentials, identity: Identity { user, groups } }
     }
 
     pub(crate) fn is_admin(&self, policy: &Policy) -> bool {
-        is_trusted(self.credentials.uid)
-            || policy.admins.iter().any(|it| it.includes(&self.identity))
+        is_trusted(self.credentials.uid) || self.identity.is_among(&policy.admins)
+    }
+
+    /// `act` completes "only an administrator may".
+    pub(crate) fn check_admin(&self, policy: &Policy, act: &str) -> Result<(), Failure> {
+        let refusal = || Failure::Forbidden(format!("only an administrator may {act}"));
+        self.is_admin(policy).then_some(()).ok_or_else(refusal)
+    }
+
+    /// Its submitter may control a job, and so may the administrators of the site or of its queue.
+    pub(crate) fn check_control(
+        &self,
+        policy: &Policy,
+        submission: &Submission,
+        id: u64,
+    ) -> Result<(), Failure> {
+        let is_allowed = submission.uid == self.credentials.uid
+            || self.is_admin(policy)
+            || policy.administers(&submission.job.queue, &self.identity);
+        let submitter = &submission.job.submitter;
+        is_allowed.then_some(()).ok_or_else(|| {
+            Failure::Forbidden(format!(
+                "only {submitter}, who submitted job {id}, or an administrator may do that"
+            ))
+        })
+    }
+
+    /// The user that the server runs as.
+    pub(crate) fn of_server() -> Self {
+        Self::new(Credentials {
+            uid: geteuid().as_raw(),
+            gid: getegid().as_raw(),
+            groups: Vec::new(),
+        })
     }
 }
 
@@ -43,7 +78,8 @@ pub(crate) fn is_trusted(uid: u32) -> bool {
 pub(crate) fn identity_of(user: String) -> Identity {
     let gids = || {
         let account = User::from_name(&user).ok()??;
-        getgrouplist(&CString::new(user.as_str()).ok()?, account.gid).ok()
+        let all = getgrouplist(&CString::new(user.as_str()).ok()?, account.gid).ok()?;
+        Some([account.gid].into_iter().chain(all))
     };
     let groups = group_names(gids().into_iter().flatten().map(|gid| gid.as_raw()));
     Identity { user, groups }
@@ -53,7 +89,7 @@ fn group_names(gids: impl Iterator<Item = u32>) -> Vec<String> {
     let name = |gid: u32| {
         Group::from_gid(gid.into()).ok().flatten().map_or_else(|| gid.to_string(), |it| it.name)
     };
-    gids.map(name).collect()
+    gids.unique().map(name).collect()
 }
 
 /// The ids that the peer had when it connected.

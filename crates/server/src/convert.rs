@@ -1,17 +1,23 @@
 //! Between the types of the engine, the disk and the wire.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::time::Duration;
 
-use apportion_api::{Number, ShareRow};
+use apportion_api::{NodeRow, Number, ShareRow};
 use apportion_engine::{
-    JobId, JobRange, MILLICPUS_PER_CPU, NodeSpec, Owner, Request, Role, Share, Submission, Time,
-    UsageRecord, UsageSnapshot, names,
+    Amounts, Credential, Fading, History, JobId, JobRange, MILLICPUS_PER_CPU, NodeSpec, Owner,
+    Request, Role, Share, Step, Submission, Time, UsageSnapshot, Windows, names,
 };
+use apportion_notation::label;
 use apportion_store::records;
+
+pub(crate) fn seconds(millis: u64) -> f64 {
+    Duration::from_millis(millis).as_secs_f64()
+}
 
 pub(crate) fn job_range(ids: RangeInclusive<u64>) -> JobRange {
     JobRange { first: JobId(*ids.start()), count: (ids.end() - ids.start() + 1) as u32 }
@@ -30,8 +36,22 @@ pub(crate) fn request(job: &records::Job) -> Request {
         custom: job.resources.clone(),
         nodes: job.nodes,
         node: None,
+        constraint: label::constraint(&job.constraint)
+            .expect("it was checked before it was stored"),
         time_limit: job.time_limit_ms.map(Duration::from_millis),
         protected: job.protect,
+    }
+}
+
+pub(crate) fn owner(job: &records::Job) -> Owner {
+    Owner {
+        queue: job.queue.clone(),
+        user: job.user.clone(),
+        app: job.app.clone(),
+        group: job.group.clone(),
+        class: job.class.clone(),
+        qos: job.qos.clone(),
+        nice: job.nice,
     }
 }
 
@@ -39,7 +59,7 @@ pub(crate) fn submission(stored: &records::Submission, after: Vec<JobRange>) -> 
     let job = &stored.job;
     Submission {
         jobs: job_range(stored.tasks.clone()),
-        owner: Owner { queue: job.queue.clone(), user: job.user.clone(), app: job.app.clone() },
+        owner: owner(job),
         request: request(job),
         submitted: Time::from_millis(job.submitted),
         priority: job.priority,
@@ -49,14 +69,20 @@ pub(crate) fn submission(stored: &records::Submission, after: Vec<JobRange>) -> 
     }
 }
 
-pub(crate) fn node_spec(node: records::Node) -> NodeSpec {
-    NodeSpec { name: node.name, capacity: node.capacity, gpu_model: node.gpu_model }
+pub(crate) fn node_spec(
+    records::Node { name, capacity, gpu_model, labels }: records::Node,
+) -> NodeSpec {
+    NodeSpec { name, capacity, gpu_model, labels }
+}
+
+pub(crate) fn node_row(NodeSpec { name, capacity, gpu_model, labels }: NodeSpec) -> NodeRow {
+    NodeRow { name, capacity, gpu_model, labels }
 }
 
 pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
-    let member = |UsageRecord { path, average }| {
+    let member = |(path, history): (Vec<Step>, History)| {
         let mut member =
-            records::MemberUsage { queues: Vec::new(), user: None, app: None, average };
+            records::MemberUsage { queues: Vec::new(), user: None, app: None, history };
         for (role, name) in path {
             match role {
                 Role::Queue => member.queues.push(name),
@@ -66,63 +92,95 @@ pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
         }
         member
     };
-    let UsageSnapshot { at, unrecorded, capacity, members } = snapshot;
-    records::Usage {
-        at: at.millis(),
-        unrecorded,
-        capacity,
-        members: members.into_iter().map(member).collect(),
-    }
+    let UsageSnapshot { at, fading, capacity, coverage, members, tags } = snapshot;
+    let fading = match fading {
+        Fading::Off => records::Fading::Off,
+        Fading::HalfLife(half_life) => {
+            records::Fading::HalfLife { ms: half_life.as_millis() as u64 }
+        }
+        Fading::Windows(Windows { length, count, decay }) => {
+            records::Fading::Windows { length_ms: length.as_millis() as u64, count, decay }
+        }
+    };
+    let members = members.into_iter().map(member).collect();
+    let tags =
+        tags.into_iter().map(|(kind, name, history)| (kind.to_string(), name, history)).collect();
+    records::Usage { at: at.millis(), fading, capacity, coverage, members, tags }
 }
 
 pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
-    let member = |records::MemberUsage { queues, user, app, average }| {
+    let member = |records::MemberUsage { queues, user, app, history }| {
         let queues = queues.into_iter().map(|name| (Role::Queue, name));
         let below = user
             .map(|name| (Role::User, name))
             .into_iter()
             .chain(app.map(|name| (Role::App, name)));
-        UsageRecord { path: queues.chain(below).collect(), average }
+        (queues.chain(below).collect(), history)
     };
-    let records::Usage { at, unrecorded, capacity, members } = usage;
-    let members = members.into_iter().map(member).collect();
-    UsageSnapshot { at: Time::from_millis(at), unrecorded, capacity, members }
+    let tag = |(kind, name, history): (String, _, _)| {
+        Some((Credential::TAGS.into_iter().find(|it| it.word() == kind)?, name, history))
+    };
+    let records::Usage { at, fading, capacity, coverage, members, tags } = usage;
+    let fading = match fading {
+        records::Fading::Off => Fading::Off,
+        records::Fading::HalfLife { ms } => Fading::HalfLife(Duration::from_millis(ms)),
+        records::Fading::Windows { length_ms, count, decay } => {
+            Fading::Windows(Windows { length: Duration::from_millis(length_ms), count, decay })
+        }
+    };
+    let (members, tags) =
+        (members.into_iter().map(member).collect(), tags.into_iter().filter_map(tag).collect());
+    UsageSnapshot { at: Time::from_millis(at), fading, capacity, coverage, members, tags }
+}
+
+fn number(resource: &str, amount: f64) -> Number {
+    Number(if names::whole_of(resource) == names::CPU {
+        amount / MILLICPUS_PER_CPU as f64
+    } else {
+        amount
+    })
+}
+
+/// Amounts as listings have them: CPUs, bytes and counts.
+pub fn numbers(amounts: &Amounts) -> BTreeMap<String, Number> {
+    amounts
+        .iter()
+        .map(|(resource, &amount)| (resource.clone(), number(resource, amount as f64)))
+        .collect()
 }
 
 /// A member of the share tree as listings have it.
 pub fn share_row(share: Share) -> ShareRow {
     // Rounded, since a due carries noise in its last digits.
-    let amount = |resource: String, amount: f64| {
-        let number = match resource.as_str() {
-            names::CPU => amount.round() / MILLICPUS_PER_CPU as f64,
-            names::MEMORY => (amount / 4096.0).round() * 4096.0,
-            _ => (amount * 1000.0).round() / 1000.0,
+    let due = |(resource, &due): (&String, &f64)| {
+        let rounded = match (share.held.get(resource), names::whole_of(resource)) {
+            (Some(&same), _) if (due - same as f64).abs() <= due * 1e-7 => same as f64,
+            (_, names::CPU) => due.round(),
+            (_, names::MEMORY) => (due / 4096.0).round() * 4096.0,
+            _ => (due * 1000.0).round() / 1000.0,
         };
-        (resource, Number(number))
-    };
-    let held = |(resource, held): (String, u64)| match resource.as_str() {
-        names::MEMORY => (resource, Number(held as f64)),
-        _ => amount(resource, held as f64),
-    };
-    let due = |(resource, due): (String, f64)| match share.held.get(&resource) {
-        Some(&same) if (due - same as f64).abs() <= due * 1e-7 => held((resource, same)),
-        _ => amount(resource, due),
+        (resource.clone(), number(resource, rounded))
     };
     let kind = match share.role {
         Role::Queue => "queue",
         Role::User => "user",
         Role::App => "app",
     };
+    let rounded = |share: f64| (share * 1e6).round() / 1e6;
     ShareRow {
-        due: share.due.into_iter().map(due).collect(),
-        held: share.held.into_iter().map(held).collect(),
+        due: share.due.iter().map(due).collect(),
+        held: numbers(&share.held),
+        guarantee: numbers(&share.guarantee),
+        max: numbers(&share.max),
         path: share.path,
         kind: kind.to_owned(),
         weight: Number(share.weight),
         running: share.running,
         waiting: share.waiting,
-        held_share: (share.held_share * 1e6).round() / 1e6,
-        due_share: (share.due_share * 1e6).round() / 1e6,
+        held_share: rounded(share.held_share),
+        due_share: rounded(share.due_share),
+        guarantee_share: rounded(share.guarantee_share),
+        max_share: share.max_share.map(rounded),
         usage: share.usage,
     }
 }

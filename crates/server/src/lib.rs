@@ -9,10 +9,11 @@ mod clock;
 mod convert;
 mod handle;
 mod listing;
+mod rehearsal;
 mod scheduler;
 mod server;
 mod session;
 mod wording;
 
-pub use convert::share_row;
+pub use convert::{numbers, share_row};
 pub use server::{Options, Server};

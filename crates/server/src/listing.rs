@@ -1,7 +1,5 @@
 //! Views of jobs, read from the store. Only the reason for a wait comes from the engine, later.
 
-use std::time::Duration;
-
 use apportion_api::{
     AttemptView, Credentials, Failure, JobDetail, JobFilter, JobRow, Number, Private, Progress,
     State,
@@ -10,7 +8,7 @@ use apportion_engine::MILLICPUS_PER_CPU;
 use apportion_store::Reader;
 use apportion_store::records::{Attempt, Course, Submission, Verdict};
 
-use crate::convert::log_path;
+use crate::convert::{log_path, seconds};
 use crate::scheduler::Fault;
 use crate::wording;
 
@@ -30,11 +28,7 @@ impl Viewer {
     }
 }
 
-fn seconds(millis: u64) -> f64 {
-    Duration::from_millis(millis).as_secs_f64()
-}
-
-fn find(store: &Reader, id: u64) -> Result<Submission, Fault> {
+pub(crate) fn find(store: &Reader, id: u64) -> Result<Submission, Fault> {
     Ok(store.submission(id)?.ok_or(Failure::NoSuchJob(id))?)
 }
 
@@ -53,10 +47,11 @@ fn state(course: &Course, id: u64) -> State {
 }
 
 fn row(submission: &Submission, id: u64, course: &Course, viewer: Viewer) -> JobRow {
-    let (job, private) = (&submission.job, viewer.may_see_inside(submission));
+    let private = viewer.may_see_inside(submission);
     let (state, attempts, cancellation) =
         (state(course, id), course.attempts_of(id), course.cancellation_of(id));
     let last = attempts.last().filter(|_| state != State::Pending && cancellation.is_none());
+    let job = last.map_or(&submission.job, |attempt| submission.job.during(attempt));
     let end = last.and_then(|attempt| attempt.end.as_ref());
     let outcome = last
         .filter(|_| state != State::Succeeded)
@@ -158,8 +153,9 @@ fn state_of_array(tasks: Progress) -> State {
 
 pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetail, Fault> {
     let submission = find(store, id)?;
-    let (job, inside) = (&submission.job, viewer.may_see_inside(&submission));
-    let course = store.course(id..=id)?;
+    let (course, inside) = (store.course(id..=id)?, viewer.may_see_inside(&submission));
+    let last = course.attempts_of(id).last().filter(|_| state(&course, id) != State::Pending);
+    let job = last.map_or(&submission.job, |attempt| submission.job.during(attempt));
     let whole_array = submission.is_array() && id == submission.id;
     let tasks = whole_array.then(|| progress(store, &[id])).transpose()?;
     let mut row = row(&submission, id, &course, viewer);
@@ -176,7 +172,7 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
         nodes: node_names(attempt),
         started: seconds(attempt.started),
         ended: attempt.end.as_ref().map(|end| seconds(end.at)),
-        outcome: wording::outcome(attempt, job, inside),
+        outcome: wording::outcome(attempt, submission.job.during(attempt), inside),
         booked_memory: attempt.booked_memory,
         peak_memory: attempt.end.as_ref().and_then(|end| end.peak_memory),
     };
@@ -184,6 +180,11 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
         row,
         submitter: job.submitter.clone(),
         node_count: job.nodes,
+        class: job.class.clone(),
+        qos: job.qos.clone(),
+        nice: job.nice,
+        constraint: Some(job.constraint.clone()).filter(|it| !it.is_empty()),
+        tenure: None,
         gpu_model: job.gpu_model.clone(),
         resources: job.resources.clone(),
         time_limit_s: job.time_limit_ms.map(|limit| Number(seconds(limit))),

@@ -9,13 +9,15 @@ use std::time::Duration;
 use anyhow::Context;
 use apportion_api::frame::Link;
 use apportion_api::{Failure, Response, folder};
-use apportion_engine::Amounts;
+use apportion_engine::NodeSpec;
 use apportion_notation::document::Document;
+use apportion_notation::policy::Orders;
 use apportion_store::Store;
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, watch};
 
+use crate::caller::Caller;
 use crate::scheduler::Scheduler;
 use crate::session::{self, Shared};
 use crate::{caller, handle};
@@ -32,6 +34,8 @@ pub struct Options {
     pub personal: bool,
     /// An agent is about to join, so clients wait for that and see the cluster whole.
     pub expects_agent: bool,
+    /// The orders that a policy may name, beside the built-in ones.
+    pub orders: Orders,
 }
 
 /// A server that has its folder to itself and has read its state.
@@ -53,18 +57,19 @@ impl Server {
         let database = options.folder.join("state.db");
         let unreadable = || format!("cannot open {}", database.display());
         let store = Store::open(&database).with_context(unreadable)?;
-        let scheduler = Scheduler::open(store, options.personal).with_context(unreadable)?;
+        let scheduler =
+            Scheduler::open(store, options.personal, options.orders).with_context(unreadable)?;
         Ok(Self { options, scheduler, database, _lock: lock })
     }
 
-    /// Puts a policy in force before any job is scheduled. `expected` is any capacity that is about
-    /// to join, against which its warnings are worked out.
+    /// Puts a policy in force before any job is scheduled. `joining` is any node that is about
+    /// to, against which its warnings are worked out.
     pub fn apply_policy(
         &mut self,
         document: &Document,
-        expected: Option<&Amounts>,
+        joining: Option<NodeSpec>,
     ) -> anyhow::Result<Vec<String>> {
-        let warnings = self.scheduler.apply_policy(document, expected)?;
+        let warnings = self.scheduler.apply_policy(&Caller::of_server(), document, joining)?;
         self.scheduler.finish_batch()?.failure.map_or(Ok(warnings), |failure| Err(failure.into()))
     }
 
@@ -87,6 +92,7 @@ impl Server {
             scheduler: handle,
             database: self.database,
             idle_readers: Default::default(),
+            stage: Default::default(),
             ready: watch::Sender::new(!self.options.expects_agent),
         });
         tokio::select! {

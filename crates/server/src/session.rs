@@ -5,23 +5,24 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use apportion_api::administration::{Administration, AuditRow};
 use apportion_api::frame::Link;
 use apportion_api::node::{FromAgent, LogChunk, NodeInfo, Notice, ToAgent};
 use apportion_api::{
-    Action, Credentials, CycleAction, Failure, Hello, JobRow, Request, Response, Role, State,
-    VERSION,
+    Action, Credentials, Failure, Hello, JobDetail, JobRow, Listing, NewJob, Request, Response,
+    Role, State, Tenure, VERSION,
 };
-use apportion_engine::JobId;
+use apportion_engine::{self as engine, Identity, JobId, Subject};
 use apportion_notation::document::Document;
-use apportion_notation::explain;
+use apportion_notation::{explain, usage};
 use apportion_store::Reader;
 use tokio::sync::{mpsc, watch};
 
 use crate::caller::{self, Caller};
-use crate::convert::share_row;
+use crate::convert::{self, seconds, share_row};
 use crate::handle::Handle;
 use crate::listing::{self, Viewer};
-use crate::scheduler::{AgentLink, Fault};
+use crate::scheduler::{AgentLink, Fault, Scheduler};
 
 /// A waiting request looks again no more often than a tenth of the time that its connection has
 /// been open, up to this. So a short job is answered at once, and a long array is watched cheaply.
@@ -29,6 +30,8 @@ const SLOWEST_LOOK: Duration = Duration::from_millis(50);
 /// The same, for how long a log may grow unnoticed.
 const SLOWEST_LOG_LOOK: Duration = Duration::from_millis(200);
 const MOST_IDS: usize = 1_000_000;
+/// The most entries of the audit log that one answer has.
+const MOST_ACTS: u32 = 50_000;
 
 /// What all connections share.
 #[derive(Debug)]
@@ -36,6 +39,8 @@ pub(crate) struct Shared {
     pub(crate) scheduler: Handle,
     pub(crate) database: PathBuf,
     pub(crate) idle_readers: Mutex<Vec<Reader>>,
+    /// Held while a copy of the engine is in use.
+    pub(crate) stage: Arc<tokio::sync::Mutex<()>>,
     /// Clients are answered once this is true.
     pub(crate) ready: watch::Sender<bool>,
 }
@@ -136,16 +141,27 @@ impl Session {
                 Err(Failure::Invalid(format!("a request may name at most {MOST_IDS} jobs")))
             }
             Request::Submit(mut job) => {
-                let charged =
-                    match job.charge_to.take().filter(|user| *user != caller.identity.user) {
-                        Some(user) => blocking(|| caller::identity_of(user)).await?,
-                        None => caller.identity.clone(),
-                    };
-                scheduler
-                    .write(move |it| it.submit(&caller, charged, *job))
-                    .await
-                    .map(Response::Submitted)
+                let charged = self.charged(&mut job).await?;
+                scheduler.write(move |it| it.submit(&caller, charged, *job)).await
             }
+            Request::DryRun(mut job) => {
+                let charged = self.charged(&mut job).await?;
+                let why = self.rehearse(move |it| it.dry_run(&caller, charged, *job)).await??;
+                Ok(Response::Why(Box::new(why)))
+            }
+            Request::Why(id) => self.why(id).await,
+            Request::Update(id, revision) => scheduler
+                .write(move |it| it.update(&caller, id, &revision))
+                .await
+                .map(Response::Done),
+            Request::Administer { key, act } => {
+                let subject = subject_of(&act).await?;
+                scheduler
+                    .write(move |it| it.administer(&caller, &key, act, subject))
+                    .await
+                    .map(Response::Done)
+            }
+            Request::List(listing) => self.list(listing).await,
             Request::Control(action, ids) => {
                 self.control(action, ids.into()).await.map(Response::Changed)
             }
@@ -155,15 +171,7 @@ impl Session {
                     self.query(move |store| listing::page(store, &filter, from, viewer)).await?;
                 Ok(Response::Jobs { rows: self.explain_waits(rows).await?, next })
             }
-            Request::Show(id) => {
-                let viewer = self.viewer().await?;
-                let mut detail =
-                    self.query(move |store| listing::detail(store, id, viewer)).await?;
-                if detail.tasks.is_none() {
-                    detail.row = self.explain_waits(vec![detail.row]).await?.remove(0);
-                }
-                Ok(Response::Job(Box::new(detail)))
-            }
+            Request::Show(id) => Ok(Response::Job(Box::new(self.show(id).await?))),
             Request::Progress { ids, seen } => {
                 let ids: Arc<[u64]> = ids.into();
                 loop {
@@ -181,33 +189,103 @@ impl Session {
                 Ok(Response::Shares(shares.into_iter().map(share_row).collect()))
             }
             Request::Cycle(action) => {
-                let plan = scheduler.write(move |it| it.steer(&caller, action)).await?;
-                let user = &self.caller.identity.user;
-                match action {
-                    CycleAction::Pause => tracing::info!("{user} paused cycles"),
-                    CycleAction::Resume => tracing::info!("{user} resumed cycles"),
-                    CycleAction::Run => tracing::info!("{user} ran a cycle"),
-                    CycleAction::DryRun => {}
-                }
-                Ok(Response::Plan(plan))
+                scheduler.write(move |it| it.steer(&caller, action)).await.map(Response::Plan)
             }
             Request::Policy => {
-                let capacity = scheduler.read(|it| it.engine.capacity()).await?;
-                Ok(Response::Policy {
-                    text: self.query(|store| Ok(store.policy()?)).await?,
-                    capacity,
-                })
+                let nodes = scheduler
+                    .read(|it| it.engine.nodes().cloned().map(convert::node_row).collect())
+                    .await?;
+                Ok(Response::Policy { text: self.query(|store| Ok(store.policy()?)).await?, nodes })
             }
-            Request::ApplyPolicy { name, text } => {
-                if !self.viewer().await?.admin {
-                    return Err(Failure::Forbidden(
-                        "only an administrator may apply a policy".to_owned(),
-                    ));
-                }
-                let warnings =
-                    scheduler.write(|it| it.apply_policy(&Document { name, text }, None)).await?;
-                tracing::info!("{} applied a new policy", caller.identity.user);
-                Ok(Response::Applied(warnings))
+            Request::ApplyPolicy { name, text, dry_run: false } => {
+                let apply = move |it: &mut Scheduler| {
+                    it.apply_policy(&caller, &Document { name, text }, None)
+                };
+                scheduler.write(apply).await.map(Response::Applied)
+            }
+            Request::ApplyPolicy { name, text, dry_run: true } => {
+                let preview = self.rehearse(move |it| {
+                    let (policy, warnings) =
+                        it.review_policy(&caller, &Document { name, text }, None)?;
+                    let (policy, rehearsal) = (it.amended(&policy), it.rehearsal());
+                    Ok(move || rehearsal.preview(policy, warnings))
+                });
+                preview.await.map(Response::Preview)
+            }
+        }
+    }
+
+    async fn charged(&self, job: &mut NewJob) -> Result<Identity, Failure> {
+        match job.charge_to.take().filter(|user| *user != self.caller.identity.user) {
+            Some(user) => blocking(|| caller::identity_of(user)).await,
+            None => Ok(self.caller.identity.clone()),
+        }
+    }
+
+    /// `copy` runs in the scheduler's turn, and what it returns on another thread. One runs at a
+    /// time, so that however many ask, the scheduler spends only part of its time on copies.
+    async fn rehearse<T: Send + 'static, Work: FnOnce() -> T + Send + 'static>(
+        &self,
+        copy: impl FnOnce(&mut Scheduler) -> Result<Work, Fault> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let turn = Arc::clone(&self.shared.stage).lock_owned().await;
+        let work = self.shared.scheduler.read(|it| it.attempt(copy)).await??;
+        blocking(move || (work(), turn).0).await
+    }
+
+    async fn why(&self, id: u64) -> Result<Response, Failure> {
+        let viewer = self.viewer().await?;
+        let read = move |store: &Reader| {
+            Ok((listing::find(store, id)?, listing::detail(store, id, viewer)?.row.state))
+        };
+        let (submission, state) = self.query(read).await?;
+        let why = self.rehearse(move |it| {
+            let (rehearsal, jobs) = (it.rehearsal(), convert::job_range(submission.select(id)));
+            // If the engine finds that it does not wait, it has started since the store was read.
+            let state = if state == State::Pending { State::Running } else { state };
+            Ok(move || rehearsal.why(&submission, jobs, (id, state)))
+        });
+        Ok(Response::Why(Box::new(why.await?)))
+    }
+
+    async fn show(&self, id: u64) -> Result<JobDetail, Failure> {
+        let viewer = self.viewer().await?;
+        let mut detail = self.query(move |store| listing::detail(store, id, viewer)).await?;
+        if detail.tasks.is_none() {
+            detail.row = self.explain_waits(vec![detail.row]).await?.remove(0);
+            detail.tenure =
+                self.shared.scheduler.read(move |it| it.engine.tenure(JobId(id))).await?.map(
+                    |it| match it {
+                        engine::Tenure::Own => Tenure::Own,
+                        engine::Tenure::Borrowed => Tenure::Borrowed,
+                        engine::Tenure::Loan => Tenure::Loan,
+                        engine::Tenure::Nice => Tenure::Nice,
+                    },
+                );
+        }
+        Ok(detail)
+    }
+
+    async fn list(&self, listing: Listing) -> Result<Response, Failure> {
+        let scheduler = &self.shared.scheduler;
+        match listing {
+            Listing::Usage => scheduler.read(|it| Response::Usage(it.usage_rows())).await,
+            Listing::SetAside => scheduler.read(|it| Response::SetAside(it.set_aside_rows())).await,
+            Listing::Maintenance => {
+                scheduler.read(|it| Response::Maintenance(it.maintenance_rows())).await
+            }
+            Listing::Audit(most) => {
+                let acts = self
+                    .query(move |store| Ok(store.acts(most.min(MOST_ACTS))?))
+                    .await?
+                    .into_iter();
+                let rows = acts.map(|(id, act)| AuditRow {
+                    id,
+                    at: seconds(act.at),
+                    user: act.user,
+                    action: act.text,
+                });
+                Ok(Response::Audit(rows.collect()))
             }
         }
     }
@@ -286,16 +364,13 @@ impl Session {
         let ids: Vec<_> =
             rows.iter().filter(|row| is_pending(row)).map(|row| JobId(row.id)).collect();
         let ask = self.shared.scheduler.read(|it| {
-            (it.check_writable(), ids.into_iter().map(|id| it.engine.wait(id)).collect::<Vec<_>>())
+            (it.outage(), ids.into_iter().map(|id| it.engine.wait(id)).collect::<Vec<_>>())
         });
-        let (writable, waits) = ask.await?;
+        let (outage, waits) = ask.await?;
         for (row, wait) in rows.iter_mut().filter(|row| is_pending(row)).zip(waits) {
-            row.reason = Some(match writable {
-                Err(_) => "nothing starts until the server can write its state; is its disk full?"
-                    .to_owned(),
-                // With no answer, it has moved on since the store was read.
-                Ok(()) => explain::wait(&wait.unwrap_or(apportion_engine::Wait::Turn)),
-            });
+            // With no answer, it has moved on since the store was read.
+            let reason = || explain::wait(&wait.unwrap_or(engine::Wait::Turn));
+            row.reason = Some(outage.map_or_else(reason, str::to_owned));
         }
         Ok(rows)
     }
@@ -321,6 +396,17 @@ impl Session {
             }
         })
     }
+}
+
+/// Whom a change of usage is about. A user's groups say where their jobs go.
+async fn subject_of(act: &Administration) -> Result<Option<Subject>, Failure> {
+    let Administration::Usage(order) = act else { return Ok(None) };
+    Ok(Some(match usage::subject(&order.who).map_err(Failure::Invalid)? {
+        Subject::User(Identity { user, .. }, queue) => {
+            Subject::User(blocking(|| caller::identity_of(user)).await?, queue)
+        }
+        other => other,
+    }))
 }
 
 async fn blocking<T: Send + 'static>(

@@ -73,7 +73,7 @@ impl Ledger {
         &self.jobs[jobs.first.0 as usize - 1..jobs.last().0 as usize]
     }
 
-    pub(crate) fn note_owner(&mut self, Owner { queue, user, app }: &Owner) {
+    pub(crate) fn note_owner(&mut self, Owner { queue, user, app, .. }: &Owner) {
         let path = format!("{queue}/{user}/{app}");
         self.charged.extend(Queue::lineage(path.trim_start_matches('/')).map(String::from));
     }

@@ -2,9 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use apportion_engine::{Amounts, JobId, JobRange, NodeSpec, Request, Time, names};
+use apportion_engine::{
+    Amounts, JobId, JobRange, Maintenance, NodeSpec, Owner, Request, Time, UsageChange, names,
+};
 use apportion_notation::document::{Diagnostic, Document, Problem, Table, Value};
-use apportion_notation::{name, policy, quantity};
+use apportion_notation::policy::{self, Orders};
+use apportion_notation::{label, name, quantity, usage};
+
+use itertools::Itertools;
 
 use crate::expectation::Expectation;
 use crate::scenario::{Arrival, Event, Scenario};
@@ -14,8 +19,8 @@ const MOST_JOBS: u32 = 20_000_000;
 
 impl Scenario {
     /// Reads a scenario file.
-    pub fn read(document: &Document) -> Result<Self, Diagnostic> {
-        document.read(scenario)
+    pub fn read(document: &Document, orders: Orders) -> Result<Self, Diagnostic> {
+        document.read(|value| scenario(value, orders))
     }
 
     /// The resources of the nodes at the start.
@@ -26,12 +31,8 @@ impl Scenario {
 
 fn capacity(nodes: &[NodeSpec]) -> Amounts {
     let mut total = Amounts::new();
-    for node in nodes {
-        let gpus = node.capacity.get(names::GPU).copied().unwrap_or(0);
-        let model = node.gpu_model.as_deref().map(|model| (names::of_gpu_model(model), gpus));
-        for (resource, amount) in node.capacity.clone().into_iter().chain(model) {
-            *total.entry(resource).or_default() += amount;
-        }
+    for (resource, amount) in nodes.iter().flat_map(|node| &node.capacity) {
+        *total.entry(resource.clone()).or_default() += amount;
     }
     total
 }
@@ -52,8 +53,9 @@ impl Named {
     }
 }
 
-fn scenario(value: &Value) -> Result<Scenario, Problem> {
-    let file = value.table(&["until", "policy", "nodes", "jobs", "events", "expect"])?;
+fn scenario(value: &Value, orders: Orders) -> Result<Scenario, Problem> {
+    let file =
+        value.table(&["until", "policy", "nodes", "maintenance", "jobs", "events", "expect"])?;
     let until = file.read("until", time)?;
     let mut node_names = BTreeSet::new();
     let nodes = read_nodes(&file, &mut node_names, false)?;
@@ -61,7 +63,13 @@ fn scenario(value: &Value) -> Result<Scenario, Problem> {
         return Err(file.problem("the scenario has no nodes").help("add [[nodes]], with cpu = 8"));
     }
     let capacity = capacity(&nodes);
-    let policy = file.read("policy", |it| policy::from_value(it, &capacity))?.unwrap_or_default();
+    let policy =
+        file.read("policy", |it| policy::from_value(it, &capacity, orders))?.unwrap_or_default();
+    let maintenance = file.each("maintenance", |value| {
+        let table = value.table(&["at", "length"])?;
+        let start = time(table.require("at")?)?;
+        Ok(Maintenance { start, end: start + table.require("length")?.positive_duration()? })
+    })?;
 
     let mut tables = file.each("jobs", |value| {
         let table = value.table(&JOB_KEYS)?;
@@ -80,11 +88,12 @@ fn scenario(value: &Value) -> Result<Scenario, Problem> {
         arrivals.push(arrival);
     }
 
-    let mut events = file.each("events", |it| event(it, &named, &mut node_names, &capacity))?;
+    let mut events =
+        file.each("events", |it| event(it, &named, &mut node_names, &capacity, orders))?;
     events.sort_by_key(|&(at, _)| at);
     let mut expectations = file.each("expect", |it| Expectation::read(it, &named, until))?;
     expectations.sort_by_key(|expectation| expectation.at);
-    Ok(Scenario { until, policy, nodes, arrivals, events, expectations })
+    Ok(Scenario { until, policy, nodes, maintenance, arrivals, events, expectations })
 }
 
 pub(crate) fn time(value: &Value) -> Result<Time, Problem> {
@@ -122,6 +131,7 @@ fn read_nodes(
         }
         quantity::check_node(&capacity).map_err(|message| table.problem(message))?;
         let gpu_model = table.read("gpu_model", |it| it.name("GPU model"))?;
+        let labels = BTreeSet::from_iter(table.each("labels", |it| it.parse(label::label))?);
         let stem = table.read("name", |it| it.name("node name"))?;
         let node = |number: u32| {
             let name = match &stem {
@@ -132,15 +142,25 @@ fn read_nodes(
             if !known.insert(name.clone()) && !changes {
                 return Err(table.problem(format!("there is already a node named {name:?}")));
             }
-            Ok(NodeSpec { name, capacity: capacity.clone(), gpu_model: gpu_model.clone() })
+            Ok(NodeSpec {
+                name,
+                capacity: capacity.clone(),
+                gpu_model: gpu_model.clone(),
+                labels: labels.clone(),
+            })
         };
         (1..=count).map(node).collect::<Result<Vec<_>, _>>()
     })?;
     Ok(groups.concat())
 }
 
-const JOB_KEYS: [&str; 20] = [
+const JOB_KEYS: [&str; 25] = [
     "user",
+    "groups",
+    "class",
+    "qos",
+    "nice",
+    "constraint",
     "queue",
     "app",
     "name",
@@ -181,6 +201,7 @@ fn arrival(
         custom: custom_resources(table)?,
         nodes: table.read("nodes", |it| it.count(1..=MOST_NODES))?.unwrap_or(1),
         node: table.read("node", |it| it.name("node name"))?,
+        constraint: table.read("constraint", |it| it.parse(label::constraint))?.unwrap_or_default(),
         time_limit: table.read("time", Value::duration)?,
         protected: table.read("protect", Value::boolean)?.unwrap_or(false),
     };
@@ -193,15 +214,13 @@ fn arrival(
     }
     let priority =
         |text: &str| text.parse().map_err(|_| format!("{text:?} is not a 32-bit integer"));
+    let groups = table.each("groups", |it| it.name("group name"))?;
     Ok(Arrival {
         at,
         jobs: JobRange { first, count },
         name: table.read("name", |it| it.name("name"))?,
-        user: table.require("user")?.name("user name")?,
-        queue: table.read("queue", |it| {
-            it.parse(|path| name::check_queue(path).map(|()| path.to_owned()))
-        })?,
-        app: table.read("app", |it| it.name("app name"))?.unwrap_or_else(|| "default".to_owned()),
+        owner: owner(table, &groups)?,
+        groups,
         request,
         priority: table.read("priority", |it| it.parse(priority))?.unwrap_or(0),
         throttle: table.read("throttle", |it| it.count(1..=MOST_JOBS))?,
@@ -211,14 +230,40 @@ fn arrival(
     })
 }
 
+fn owner(table: &Table, groups: &[String]) -> Result<Owner, Problem> {
+    let queue = |path: &str| name::check_queue(path).map(|()| path.to_owned());
+    Ok(Owner {
+        user: table.require("user")?.name("user name")?,
+        queue: table.read("queue", |it| it.parse(queue))?.unwrap_or_default(),
+        app: table.read("app", |it| it.name("app name"))?.unwrap_or_else(|| "default".to_owned()),
+        group: groups.first().cloned(),
+        class: table.read("class", |it| it.name("class"))?,
+        qos: table.read("qos", |it| it.name("qos"))?,
+        nice: table.read("nice", Value::boolean)?.unwrap_or(false),
+    })
+}
+
+fn usage_event(value: &Value) -> Result<Event, Problem> {
+    let table = value.table(&["who", "set", "add", "times"])?;
+    let changes = [
+        table.read("set", |it| it.parse(|text| usage::level(text, false)))?.map(UsageChange::Set),
+        table.read("add", |it| it.parse(|text| usage::level(text, true)))?.map(UsageChange::Add),
+        table.read("times", |it| it.number(0.0..=1e6))?.map(UsageChange::Scale),
+    ];
+    let change = changes.into_iter().flatten().exactly_one();
+    let change = change.map_err(|_| table.problem("this needs one of set, add and times"))?;
+    Ok(Event::Usage(table.require("who")?.parse(usage::subject)?, change))
+}
+
 fn event(
     value: &Value,
     named: &Named,
     nodes: &mut BTreeSet<String>,
     capacity: &Amounts,
+    orders: Orders,
 ) -> Result<(Time, Event), Problem> {
-    let table =
-        value.table(&["at", "cancel", "hold", "release", "policy", "nodes", "down", "cycle"])?;
+    let table = value
+        .table(&["at", "cancel", "hold", "release", "policy", "nodes", "down", "cycle", "usage"])?;
     let known_node = |name: &str| match nodes.contains(name) {
         true => Ok(Event::Down(name.to_owned())),
         false => Err(format!("there is no node named {name:?}")),
@@ -227,19 +272,21 @@ fn event(
         [("run", Event::RunCycle), ("pause", Event::Pause(true)), ("resume", Event::Pause(false))];
     let events = [
         table.read("cycle", |it| it.choice(&cycles))?,
+        table.read("usage", usage_event)?,
         table.read("down", |it| it.parse(known_node))?,
         table.read("cancel", |it| named.find(it))?.map(Event::Cancel),
         table.read("hold", |it| named.find(it))?.map(Event::Hold),
         table.read("release", |it| named.find(it))?.map(Event::Release),
         table
-            .read("policy", |it| policy::from_value(it, capacity))?
+            .read("policy", |it| policy::from_value(it, capacity, orders))?
             .map(|it| Event::Policy(it.into())),
         table.read("nodes", |_| read_nodes(&table, nodes, true))?.map(Event::Nodes),
     ];
     let mut events = events.into_iter().flatten();
     match (events.next(), events.next()) {
         (Some(event), None) => Ok((time(table.require("at")?)?, event)),
-        _ => Err(table
-            .problem("an event has one of cancel, hold, release, policy, nodes, down and cycle")),
+        _ => Err(table.problem(
+            "an event has one of cancel, hold, release, policy, nodes, down, cycle and usage",
+        )),
     }
 }

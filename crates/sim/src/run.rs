@@ -2,12 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::time::Duration;
 
 use apportion_engine::{
-    CycleMode, Effect, Engine, Identity, JobId, NodeId, Outcome, Owner, Share, Submission, Time,
-    TooManyResources, names,
+    Credential, Effect, Engine, Identity, JobId, NodeId, Outcome, Owner, Request, RouteError,
+    Share, Submission, Time, TooManyResources, names,
 };
 use apportion_notation::explain;
+use apportion_notation::policy::Review;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -37,8 +39,8 @@ impl Report<'_> {
     pub fn jobs(&self) -> impl Iterator<Item = (JobId, &str, u64, &JobRecord)> {
         let submitted = self.jobs.iter().zip(1..).filter(|(record, _)| record.submit.is_some());
         submitted.map(|(record, id)| {
-            let Arrival { user, request, .. } = &self.scenario.arrivals[record.arrival];
-            (JobId(id), user.as_str(), request.millicpus * u64::from(request.nodes), record)
+            let Arrival { owner, request, .. } = &self.scenario.arrivals[record.arrival];
+            (JobId(id), owner.user.as_str(), request.millicpus * u64::from(request.nodes), record)
         })
     }
 }
@@ -81,6 +83,8 @@ struct Simulation<'a> {
     ends: BinaryHeap<Reverse<(Time, JobId)>>,
     /// For each arrival: how many of its jobs have yet to succeed, or none if one never will.
     to_succeed: Vec<Option<u32>>,
+    /// For each arrival: its own time limit, or the one that the policy gave it.
+    time_limits: Vec<Option<Duration>>,
     /// How many arrivals, events and expectations have been dealt with.
     next: [usize; 3],
     /// CPUs, unless the cluster has none.
@@ -98,6 +102,7 @@ impl<'a> Simulation<'a> {
         for node in &scenario.nodes {
             engine.set_node(Time::ZERO, node)?;
         }
+        engine.set_maintenance(Time::ZERO, scenario.maintenance.clone());
         let capacity = engine.capacity();
         let work = capacity.iter().find(|(_, amount)| **amount > 0).map(|(name, _)| name.clone());
         let work = work.filter(|_| capacity[names::CPU] == 0).unwrap_or(names::CPU.to_owned());
@@ -108,13 +113,14 @@ impl<'a> Simulation<'a> {
         }
         Ok(Self {
             scenario,
-            warnings: explain::warnings(&scenario.policy, engine.limits(), &capacity),
+            warnings: Review::new(&scenario.policy, &scenario.nodes)?.warnings,
             engine,
             now: Time::ZERO,
             ledger,
             attempts: FxHashMap::default(),
             ends: BinaryHeap::new(),
             to_succeed: scenario.arrivals.iter().map(|it| Some(it.jobs.count)).collect(),
+            time_limits: vec![None; scenario.arrivals.len()],
             next: [0; 3],
             work_capacity: capacity[&work] as f64,
             work,
@@ -129,17 +135,13 @@ impl<'a> Simulation<'a> {
             self.ends.pop();
         }
         let Scenario { arrivals, events, expectations, .. } = self.scenario;
-        let periodic = matches!(self.engine.policy().cycle, CycleMode::Every(_));
         let unfinished = self.ended + self.ledger.skipped < self.ledger.jobs.len() as u64;
         let instants = [
             arrivals.get(self.next[0]).map(|arrival| arrival.at),
             events.get(self.next[1]).map(|&(at, _)| at),
             expectations.get(self.next[2]).map(|expectation| expectation.at),
             self.ends.peek().map(|&Reverse((time, _))| time),
-            // With nothing running, time alone changes nothing, unless it brings the next cycle.
-            self.engine
-                .next_wakeup()
-                .filter(|_| self.ledger.running > 0 || (periodic && unfinished)),
+            self.engine.next_wakeup().filter(|_| unfinished),
         ];
         instants.into_iter().flatten().filter(|&time| time != Time::NEVER).min()
     }
@@ -190,37 +192,59 @@ impl<'a> Simulation<'a> {
 
     fn check_next_expectation(&mut self) {
         let expectation = &self.scenario.expectations[self.next[2]];
-        let shares = self.engine.shares(self.now);
-        self.unmet.extend(expectation.check(self.scenario, &shares, &self.ledger));
+        self.unmet.extend(expectation.check(
+            self.scenario,
+            &mut self.engine,
+            self.now,
+            &self.ledger,
+        ));
         self.next[2] += 1;
+    }
+
+    /// Routes a job and checks it, as a server would for an administrator.
+    fn admit(&mut self, arrival: &Arrival) -> Result<(Owner, Request), String> {
+        let (policy, mut owner) = (self.engine.policy(), arrival.owner.clone());
+        let identity = Identity { user: owner.user.clone(), groups: arrival.groups.clone() };
+        let explain = |error: RouteError| explain::route_error(&error, &identity.user, policy);
+        let asked = Some(&*arrival.owner.queue).filter(|queue| !queue.is_empty());
+        match policy.route(asked, &owner.app, &identity, true) {
+            Err(error @ RouteError::Unknown(..)) => {
+                self.warnings
+                    .push(format!("a queue has the default settings, since {}", explain(error)));
+            }
+            routed => owner.queue = routed.map_err(explain)?,
+        }
+        for (credential, tag) in
+            [(Credential::Class, &mut owner.class), (Credential::Qos, &mut owner.qos)]
+        {
+            *tag =
+                policy.choose_tag(credential, tag.as_deref(), &identity, true).map_err(explain)?;
+        }
+        let mut request = arrival.request.clone();
+        policy.complete(&owner, &mut request);
+        self.engine
+            .check(&owner, &request, arrival.jobs.count.into())
+            .map_err(|it| explain::refusal(&it))?;
+        match arrival.after.iter().any(|&it| self.to_succeed[it].is_none()) {
+            true => Err("a job that it depends on did not succeed".to_owned()),
+            false => Ok((owner, request)),
+        }
     }
 
     fn arrive(&mut self, position: usize) -> Result<(), TooManyResources> {
         let arrivals = &self.scenario.arrivals;
         let arrival = &arrivals[position];
-        let identity = Identity { user: arrival.user.clone(), groups: Vec::new() };
-        let queue =
-            arrival.queue.as_deref().unwrap_or(self.engine.policy().default_queue(&identity));
-        let owner =
-            Owner { queue: queue.to_owned(), user: identity.user, app: arrival.app.clone() };
-        if !owner.queue.is_empty() && !self.engine.policy().has_queue(&owner.queue) {
-            let unknown = explain::unknown_queue(&owner.queue, self.engine.policy());
-            self.warnings.push(format!("a queue has the default settings, since {unknown}"));
-        }
-        let refusal = match self.engine.check(&owner.queue, &arrival.request) {
-            Err(refusal) => Some(explain::refusal(&refusal)),
-            Ok(()) if arrival.after.iter().any(|&it| self.to_succeed[it].is_none()) => {
-                Some("a job that it depends on did not succeed".to_owned())
+        let (owner, request) = match self.admit(arrival) {
+            Ok(admitted) => admitted,
+            Err(cause) => {
+                let (count, user) = (arrival.jobs.count, &arrival.owner.user);
+                self.warnings.push(format!("skipped {count} of {user}'s jobs: {cause}"));
+                self.ledger.skipped += u64::from(count);
+                self.to_succeed[position] = None;
+                return Ok(());
             }
-            Ok(()) => None,
         };
-        if let Some(cause) = refusal {
-            let (count, user) = (arrival.jobs.count, &arrival.user);
-            self.warnings.push(format!("skipped {count} of {user}'s jobs: {cause}"));
-            self.ledger.skipped += u64::from(count);
-            self.to_succeed[position] = None;
-            return Ok(());
-        }
+        self.time_limits[position] = request.time_limit;
         self.ledger.note_owner(&owner);
         for id in arrival.jobs.first.0..=arrival.jobs.last().0 {
             self.ledger.job(JobId(id)).submit = Some(self.now);
@@ -231,7 +255,7 @@ impl<'a> Simulation<'a> {
             throttle: arrival.throttle,
             notice: arrival.notice,
             after: unfinished.map(|&it| arrivals[it].jobs).collect(),
-            ..Submission::new(arrival.jobs, owner, arrival.request.clone(), self.now)
+            ..Submission::new(arrival.jobs, owner, request, self.now)
         };
         self.engine.submit(self.now, &submission)
     }
@@ -246,6 +270,7 @@ impl<'a> Simulation<'a> {
             Event::Nodes(nodes) => {
                 nodes.iter().try_for_each(|it| self.engine.set_node(now, it).map(drop))?
             }
+            Event::Usage(subject, change) => self.engine.change_usage(now, subject, *change),
             Event::RunCycle => self.cycle_asked_for = true,
             Event::Pause(paused) => self.engine.set_paused(*paused),
             Event::Down(name) => self.lose_node(name),
@@ -296,7 +321,7 @@ impl<'a> Simulation<'a> {
         (record.start, record.running) = (Some(self.now), true);
         let arrival = &self.scenario.arrivals[record.arrival];
         let after = |span: Option<_>| span.map_or(Time::NEVER, |span| self.now + span);
-        let (done, limit) = (after(arrival.runtime), after(arrival.request.time_limit));
+        let (done, limit) = (after(arrival.runtime), after(self.time_limits[record.arrival]));
         let outcome = if done <= limit { Outcome::Succeeded } else { Outcome::Failed };
         let ends = done.min(limit);
         self.attempts.insert(job, Attempt { nodes, size, ends, outcome, cancelled: false });

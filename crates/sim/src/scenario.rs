@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use apportion_engine::{JobRange, NodeSpec, Policy, Request, Time};
+use apportion_engine::{
+    JobRange, Maintenance, NodeSpec, Owner, Policy, Request, Subject, Time, UsageChange,
+};
 
 use crate::expectation::Expectation;
 
@@ -14,6 +16,7 @@ pub struct Scenario {
     pub policy: Policy,
     /// The nodes at the start.
     pub nodes: Vec<NodeSpec>,
+    pub(crate) maintenance: Vec<Maintenance>,
     /// In order of arrival, which is the order of their ids.
     pub(crate) arrivals: Vec<Arrival>,
     /// In order of time.
@@ -28,9 +31,10 @@ pub(crate) struct Arrival {
     pub(crate) at: Time,
     pub(crate) jobs: JobRange,
     pub(crate) name: Option<String>,
-    pub(crate) user: String,
-    pub(crate) queue: Option<String>,
-    pub(crate) app: String,
+    /// As the job states it. With no queue, the policy chooses one.
+    pub(crate) owner: Owner,
+    /// The user's Unix groups, the primary one first.
+    pub(crate) groups: Vec<String>,
     pub(crate) request: Request,
     pub(crate) priority: i32,
     pub(crate) throttle: Option<u32>,
@@ -48,6 +52,7 @@ pub(crate) enum Event {
     Hold(usize),
     Release(usize),
     Policy(Box<Policy>),
+    Usage(Subject, UsageChange),
     RunCycle,
     Pause(bool),
     /// Adds these, or changes those of the same names.

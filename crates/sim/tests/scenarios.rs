@@ -7,7 +7,7 @@ use apportion_notation::document::Document;
 use apportion_sim::{Scenario, run};
 
 fn scenario(text: &str) -> Result<Scenario, String> {
-    Scenario::read(&Document::new("test.toml", text.as_bytes())).map_err(|it| it.to_string())
+    Scenario::read(&Document::new("test.toml", text.as_bytes()), &[]).map_err(|it| it.to_string())
 }
 
 fn check_folder(folder: &str) {
@@ -58,6 +58,31 @@ fn placement() {
 #[test]
 fn history() {
     check_folder("tests/scenarios/history");
+}
+
+#[test]
+fn mesos() {
+    check_folder("tests/scenarios/mesos");
+}
+
+#[test]
+fn yarn() {
+    check_folder("tests/scenarios/yarn");
+}
+
+#[test]
+fn htcondor() {
+    check_folder("tests/scenarios/htcondor");
+}
+
+#[test]
+fn maui() {
+    check_folder("tests/scenarios/maui");
+}
+
+#[test]
+fn slurm() {
+    check_folder("tests/scenarios/slurm");
 }
 
 #[test]

@@ -8,7 +8,9 @@ use rusqlite::{Connection, OpenFlags, Params, Row, params};
 use serde::de::DeserializeOwned;
 
 use crate::Result;
-use crate::records::{Command, Counts, Course, Node, Secrets, Submission, Usage};
+use crate::records::{
+    Act, Amendments, Command, Counts, Course, Job, Node, Secrets, Submission, Usage,
+};
 
 /// A connection that only reads.
 #[derive(Debug)]
@@ -165,6 +167,37 @@ impl Reader {
     /// The text of the policy in force; empty if none was ever applied.
     pub fn policy(&self) -> Result<String> {
         Ok(self.setting("policy")?.unwrap_or_default())
+    }
+
+    /// What commands have added to it.
+    pub fn amendments(&self) -> Result<Amendments> {
+        Ok(self.setting("amendments")?.unwrap_or_default())
+    }
+
+    /// Up to `most` of the latest things that administrators did, with their numbers, oldest first.
+    pub fn acts(&self, most: u32) -> Result<Vec<(u64, Act)>> {
+        let sql =
+            "SELECT * FROM (SELECT id, record FROM acts ORDER BY id DESC LIMIT ?1) ORDER BY id";
+        self.all(sql, [most], |row| Ok((unsigned(row, 0)?, record(row, 1)?)))
+    }
+
+    /// What was done for the request with this key.
+    pub fn act_with(&self, key: &[u8]) -> Result<Option<Act>> {
+        self.one("SELECT record FROM acts WHERE key = ?1", [key], |row| record(row, 0))
+    }
+
+    /// A job or an array as it would be stored next.
+    pub fn as_next(&self, uid: u32, job: Job) -> Result<Submission> {
+        let sql = "SELECT last FROM submissions ORDER BY id DESC LIMIT 1";
+        let id = self.one(sql, [], |row| unsigned(row, 0))?.unwrap_or(0) + 1;
+        let last = id + job.indexes.iter().map(|&(_, count, _)| u64::from(count)).sum::<u64>();
+        Ok(Submission::new(id, last, uid, job))
+    }
+
+    /// Whether any of these jobs has ever started.
+    pub fn any_started(&self, jobs: RangeInclusive<u64>) -> Result<bool> {
+        let sql = "SELECT 1 FROM attempts WHERE job BETWEEN ?1 AND ?2 LIMIT 1";
+        Ok(self.one(sql, [signed(*jobs.start()), signed(*jobs.end())], |_| Ok(()))?.is_some())
     }
 
     /// Whether cycles are paused.

@@ -3,7 +3,7 @@
 
 #![expect(missing_docs, reason = "most fields are those of the same name in the API")]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,14 @@ pub struct Job {
     pub user: String,
     pub queue: String,
     pub app: String,
+    pub group: Option<String>,
+    pub class: Option<String>,
+    pub qos: Option<String>,
+    pub nice: bool,
+    /// As its submitter wrote it.
+    pub own_constraint: String,
+    /// With its queue's.
+    pub constraint: String,
     pub name: Option<String>,
     /// The last part of the program's path, which stands in for a name.
     pub program: String,
@@ -35,6 +43,15 @@ pub struct Job {
     pub indexes: Vec<(u32, u32, u32)>,
     pub throttle: Option<u32>,
     pub after: Vec<u64>,
+    /// What it was before each update that came after some start, oldest first.
+    pub former: Vec<Job>,
+}
+
+impl Job {
+    /// What it was when an attempt started.
+    pub fn during(&self, attempt: &Attempt) -> &Self {
+        self.former.get(attempt.revision as usize).unwrap_or(self)
+    }
 }
 
 /// How many of a submission's jobs are in each state but waiting.
@@ -107,6 +124,8 @@ pub struct Secrets {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub started: u64,
+    /// How many former versions its job had then.
+    pub revision: u32,
     /// Each node's name, and the job's GPUs there. The command runs on the first.
     pub nodes: Vec<(String, Vec<u32>)>,
     pub booked_memory: u64,
@@ -216,15 +235,36 @@ pub struct Node {
     pub name: String,
     pub capacity: BTreeMap<String, u64>,
     pub gpu_model: Option<String>,
+    pub labels: BTreeSet<String>,
 }
 
-/// Decayed usage at one moment.
+/// By resource: the average under a half-life, or each window's total, newest first.
+pub type History = Vec<BTreeMap<String, f64>>;
+
+/// Faded usage at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub at: u64,
-    pub unrecorded: f64,
-    pub capacity: BTreeMap<String, f64>,
+    pub fading: Fading,
+    pub capacity: History,
+    pub coverage: History,
     pub members: Vec<MemberUsage>,
+    /// The kind (`group`, `class` or `qos`) and the name of each.
+    pub tags: Vec<(String, String, History)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Fading {
+    #[default]
+    Off,
+    HalfLife {
+        ms: u64,
+    },
+    Windows {
+        length_ms: u64,
+        count: u32,
+        decay: f64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -232,5 +272,56 @@ pub struct MemberUsage {
     pub queues: Vec<String>,
     pub user: Option<String>,
     pub app: Option<String>,
-    pub average: BTreeMap<String, f64>,
+    pub history: History,
+}
+
+/// What administrators have added to the policy file by commands.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Amendments {
+    /// A later one overrides an earlier one.
+    pub overrides: Vec<Override>,
+    pub set_aside: Vec<SetAside>,
+    pub maintenance: Vec<Maintenance>,
+    /// The last number given to maintenance.
+    pub maintenance_count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Override {
+    /// `*` is everyone.
+    pub user: String,
+    pub setting: UserSetting,
+    pub value: f64,
+    pub until: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum UserSetting {
+    Factor,
+    Floor,
+    Ceiling,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SetAside {
+    pub queue: String,
+    pub node: String,
+    /// With none, the whole node.
+    pub part: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Maintenance {
+    pub id: u64,
+    pub start: u64,
+    pub end: u64,
+    pub reason: Option<String>,
+}
+
+/// Something that an administrator did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Act {
+    pub at: u64,
+    pub user: String,
+    pub text: String,
 }

@@ -47,3 +47,6 @@ CREATE TABLE attempts (
 
 -- Jobs that were cancelled while they were not running.
 CREATE TABLE cancellations (last INTEGER PRIMARY KEY, first INTEGER NOT NULL, record BLOB NOT NULL);
+
+-- What administrators did. The key is that of a request which must not be carried out twice.
+CREATE TABLE acts (id INTEGER PRIMARY KEY, key BLOB UNIQUE, record BLOB NOT NULL);

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::reader::{Reader, signed, unsigned};
 use crate::records::{
-    Attempt, Cancellation, Command, Job, Node, Secrets, Submission, Usage, Verdict,
+    Act, Amendments, Attempt, Cancellation, Command, Job, Node, Secrets, Submission, Usage, Verdict,
 };
 use crate::{Error, FORMAT, Result};
 
@@ -111,12 +111,11 @@ impl Store {
         command: &Command,
         secrets: &Secrets,
     ) -> Result<Submission> {
-        let sql = "SELECT last FROM submissions ORDER BY id DESC LIMIT 1";
-        let id = self.one(sql, [], |row| unsigned(row, 0))?.unwrap_or(0) + 1;
-        let last = id + job.indexes.iter().map(|&(_, count, _)| u64::from(count)).sum::<u64>();
+        let submission = self.as_next(uid, job)?;
+        let (id, last) = (submission.id, *submission.tasks.end());
         self.write(
             "INSERT INTO submissions (id, last, uid, key, record) VALUES (?1, ?2, ?3, ?4, ?5)",
-            params![signed(id), signed(last), uid, key, blob(&job)],
+            params![signed(id), signed(last), uid, key, blob(&submission.job)],
         )?;
         self.write("INSERT INTO commands VALUES (?1, ?2)", params![signed(id), blob(command)])?;
         let digest = Sha256::digest(&secrets.environment);
@@ -128,7 +127,13 @@ impl Store {
             "INSERT INTO live SELECT ?1, id, ?2 FROM environments WHERE digest = ?3",
             params![signed(id), secrets.script, &digest[..]],
         )?;
-        Ok(Submission::new(id, last, uid, job))
+        Ok(submission)
+    }
+
+    /// Replaces what a submission asks for.
+    pub fn update(&mut self, submission: &Submission) -> Result<()> {
+        let sql = "UPDATE submissions SET record = ?2 WHERE id = ?1";
+        self.write(sql, params![signed(submission.id), blob(&submission.job)])
     }
 
     /// Replaces the set of a submission's held tasks.
@@ -223,6 +228,16 @@ impl Store {
     /// Replaces the policy's text.
     pub fn set_policy(&mut self, text: &str) -> Result<()> {
         self.set("policy", &text)
+    }
+
+    /// Replaces what commands have added to the policy.
+    pub fn set_amendments(&mut self, amendments: &Amendments) -> Result<()> {
+        self.set("amendments", amendments)
+    }
+
+    /// Records something that an administrator did.
+    pub fn add_act(&mut self, key: Option<&[u8]>, act: &Act) -> Result<()> {
+        self.write("INSERT INTO acts (key, record) VALUES (?1, ?2)", params![key, blob(act)])
     }
 
     /// Records whether cycles are paused.

@@ -7,53 +7,59 @@ use anyhow::{Context, Result, anyhow};
 use apportion_agent::{Agent, machine};
 use apportion_api::folder;
 use apportion_api::node::{Accepts, NodeInfo};
-use apportion_engine::{Amounts, MILLICPUS_PER_CPU, names};
+use apportion_engine::{Amounts, MILLICPUS_PER_CPU, NodeSpec, names};
 use apportion_notation::document::Document;
-use apportion_notation::{name, policy, quantity};
+use apportion_notation::policy::{self, Orders};
+use apportion_notation::{label, name, quantity};
 use apportion_server::Server;
 use clap::Args;
 use rustix::process::geteuid;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::files;
 use crate::table::{say, warn};
-use crate::{files, values};
+use crate::values::Sizes;
 
 /// What a node offers, where that is not what is detected.
 #[derive(Clone, Debug, Default, Args)]
+#[command(
+    next_help_heading = "What to offer, instead of all the CPUs and memory that are detected"
+)]
 pub(crate) struct Offer {
-    /// CPUs to offer [default: all]
-    #[arg(long, value_name = "N", value_parser = quantity::millicpus, allow_negative_numbers = true)]
-    cpus: Option<u64>,
-    /// Memory to offer, such as 64GiB [default: all]
-    #[arg(long, value_name = "SIZE", value_parser = quantity::bytes, allow_hyphen_values = true)]
-    memory: Option<u64>,
-    /// GPUs to offer, numbered from 0 [default: none]
-    #[arg(long, value_name = "N", value_parser = quantity::count, allow_negative_numbers = true)]
-    gpus: Option<u64>,
-    /// The model of those GPUs, for jobs that insist on one
+    #[command(flatten)]
+    pub(crate) sizes: Sizes,
+    /// The model of the GPUs, for jobs that insist on one
     #[arg(long, value_name = "MODEL", requires = "gpus")]
     gpu_model: Option<String>,
-    /// Another resource to offer; may be repeated
-    #[arg(long = "resource", value_name = "NAME=COUNT", value_parser = values::resource)]
-    resources: Vec<(String, u64)>,
+    /// A label for constraints, such as ssd or rack=3; may be repeated
+    #[arg(long = "label", value_name = "LABEL", value_delimiter = ',', value_parser = label::label)]
+    labels: Vec<String>,
 }
 
 impl Offer {
     pub(crate) fn of_cpus(millicpus: u64) -> Self {
-        Self { cpus: Some(millicpus), ..Self::default() }
+        let mut offer = Self::default();
+        offer.sizes.cpus = Some(millicpus);
+        offer
     }
 
-    pub(crate) fn capacity(&self) -> Result<Amounts> {
-        let cpus =
-            self.cpus.map_or_else(|| Ok(machine::cpus()? * MILLICPUS_PER_CPU), anyhow::Ok)?;
-        let memory = self.memory.map_or_else(machine::memory, Ok)?;
+    /// This machine, under `name`.
+    pub(crate) fn node(&self, name: String) -> Result<NodeSpec> {
+        let mut capacity = self.sizes.amounts();
+        let cpus = capacity
+            .get(names::CPU)
+            .map_or_else(|| Ok(machine::cpus()? * MILLICPUS_PER_CPU), |&it| anyhow::Ok(it))?;
+        let memory = capacity.get(names::MEMORY).map_or_else(machine::memory, |&it| Ok(it))?;
         anyhow::ensure!(cpus > 0 && memory > 0, "a node needs some CPUs and some memory");
-        let built_in =
-            [(names::CPU, cpus), (names::MEMORY, memory), (names::GPU, self.gpus.unwrap_or(0))];
-        let built_in = built_in.into_iter().map(|(resource, amount)| (resource.to_owned(), amount));
-        let capacity = built_in.chain(self.resources.iter().cloned()).collect();
+        capacity.extend([(names::CPU.to_owned(), cpus), (names::MEMORY.to_owned(), memory)]);
+        capacity.entry(names::GPU.to_owned()).or_default();
         quantity::check_node(&capacity).map_err(|message| anyhow!(message))?;
-        Ok(capacity)
+        Ok(NodeSpec {
+            name,
+            capacity,
+            gpu_model: self.gpu_model.clone(),
+            labels: self.labels.iter().cloned().collect(),
+        })
     }
 }
 
@@ -113,9 +119,13 @@ fn interruption() -> Result<impl Future<Output = Result<()>>> {
 }
 
 /// A bad policy is refused before anything is made.
-fn read_policy(arguments: &ServerAlone, capacity: &Amounts) -> Result<Option<Document>> {
+fn read_policy(
+    arguments: &ServerAlone,
+    capacity: &Amounts,
+    orders: Orders,
+) -> Result<Option<Document>> {
     let document = arguments.policy.as_deref().map(files::document).transpose()?;
-    document.iter().try_for_each(|document| policy::read(document, capacity).map(drop))?;
+    document.iter().try_for_each(|document| policy::read(document, capacity, orders).map(drop))?;
     Ok(document)
 }
 
@@ -130,7 +140,12 @@ fn say_stopped(running: usize) {
 }
 
 /// The default agent's node keeps its first name, so that its jobs are found if the host's changes.
-fn new_agent(server: &Path, name: Option<&str>, allow_root: bool, offer: &Offer) -> Result<Agent> {
+fn new_agent(
+    server: &Path,
+    name: Option<&str>,
+    allow_root: bool,
+    offer: &Offer,
+) -> Result<(Agent, NodeSpec)> {
     name.iter()
         .try_for_each(|it| name::check("node name", it))
         .map_err(|message| anyhow!(message))?;
@@ -151,15 +166,13 @@ fn new_agent(server: &Path, name: Option<&str>, allow_root: bool, offer: &Offer)
         _ if allow_root => Accepts::Everyone,
         _ => Accepts::AllButRoot,
     };
-    let node =
-        NodeInfo { name, capacity: offer.capacity()?, gpu_model: offer.gpu_model.clone(), accepts };
+    let spec = offer.node(name)?;
+    let NodeSpec { name, capacity, gpu_model, labels } = spec.clone();
+    let node = NodeInfo { name, capacity, gpu_model, labels, accepts };
     let keeper_arguments = vec!["keeper".to_owned()];
-    Agent::new(apportion_agent::Options {
-        server: server.to_owned(),
-        folder: own,
-        node,
-        keeper_arguments,
-    })
+    let options =
+        apportion_agent::Options { server: server.to_owned(), folder: own, node, keeper_arguments };
+    Ok((Agent::new(options)?, spec))
 }
 
 /// Runs a server and its own agent until `stop`. Returns how many jobs were left running.
@@ -167,6 +180,7 @@ pub(crate) async fn serve_machine(
     folder: &Path,
     offer: &Offer,
     policy: Option<&Document>,
+    orders: Orders,
     listening: impl FnOnce(),
     stop: impl Future<Output = Result<()>>,
 ) -> Result<usize> {
@@ -175,10 +189,11 @@ pub(crate) async fn serve_machine(
         folder: folder.to_owned(),
         personal,
         expects_agent: true,
+        orders,
     })?;
-    let agent = new_agent(folder, None, true, offer)?;
+    let (agent, node) = new_agent(folder, None, true, offer)?;
     if let Some(policy) = policy {
-        warn(&server.apply_policy(policy, Some(&offer.capacity()?))?);
+        warn(&server.apply_policy(policy, Some(node))?);
     }
     let listener = server.listen()?;
     listening();
@@ -191,10 +206,11 @@ pub(crate) async fn serve_machine(
     server.run(listener, stop).await
 }
 
-pub(crate) fn up(dir: Option<PathBuf>, Up { server, offer }: &Up) -> Result<()> {
+pub(crate) fn up(dir: Option<PathBuf>, Up { server, offer }: &Up, orders: Orders) -> Result<()> {
     start_log();
-    let (named, folder, capacity) = (dir.is_some(), state_folder(dir)?, offer.capacity()?);
-    let policy = read_policy(server, &capacity)?;
+    let (named, folder, capacity) =
+        (dir.is_some(), state_folder(dir)?, offer.node(String::new())?.capacity);
+    let policy = read_policy(server, &capacity, orders)?;
     let listening = || {
         let shown = folder.to_string_lossy();
         let whom = if geteuid().is_root() { "everyone on this machine" } else { "you alone" };
@@ -208,16 +224,21 @@ pub(crate) fn up(dir: Option<PathBuf>, Up { server, offer }: &Up) -> Result<()> 
             dir.unwrap_or_default()
         ));
     };
-    let serve =
-        async { serve_machine(&folder, offer, policy.as_ref(), listening, interruption()?).await };
+    let serve = async {
+        serve_machine(&folder, offer, policy.as_ref(), orders, listening, interruption()?).await
+    };
     runtime()?.block_on(serve).map(say_stopped)
 }
 
-pub(crate) fn server(dir: Option<PathBuf>, arguments: &ServerAlone) -> Result<()> {
+pub(crate) fn server(dir: Option<PathBuf>, arguments: &ServerAlone, orders: Orders) -> Result<()> {
     start_log();
-    let (folder, policy) = (state_folder(dir)?, read_policy(arguments, &Amounts::new())?);
-    let options =
-        apportion_server::Options { folder: folder.clone(), personal: false, expects_agent: false };
+    let (folder, policy) = (state_folder(dir)?, read_policy(arguments, &Amounts::new(), orders)?);
+    let options = apportion_server::Options {
+        folder: folder.clone(),
+        personal: false,
+        expects_agent: false,
+        orders,
+    };
     let mut server = Server::open(options)?;
     if let Some(policy) = &policy {
         warn(&server.apply_policy(policy, None)?);
@@ -233,7 +254,7 @@ pub(crate) fn agent(dir: Option<PathBuf>, arguments: &AgentAlone) -> Result<()> 
     start_log();
     let folder = state_folder(dir)?;
     anyhow::ensure!(folder.is_dir(), "no server has ever run in {}", folder.display());
-    let agent =
+    let (agent, _) =
         new_agent(&folder, arguments.name.as_deref(), arguments.allow_root, &arguments.offer)?;
     runtime()?.block_on(async {
         tokio::select! {

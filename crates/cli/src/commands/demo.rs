@@ -40,6 +40,7 @@ pub(crate) fn demo() -> Result<()> {
                 &state,
                 &offer,
                 Some(&policy),
+                &[],
                 listening,
                 stopped,
             ))

@@ -1,16 +1,16 @@
 //! `jobs`.
 
 use std::io::Write;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use apportion_api::{JobFilter, JobRow};
 use apportion_notation::quantity::{show_duration, show_number};
 use clap::Args;
 
-use crate::Format;
 use crate::connection::Connection;
 use crate::table::{self, Table};
+use crate::{Format, time};
 
 #[derive(Debug, Args)]
 pub(crate) struct Jobs {
@@ -61,8 +61,9 @@ fn print_json(connection: &mut Connection, filter: &JobFilter) -> Result<()> {
 
 /// From `start` to `end`, or to now.
 pub(crate) fn elapsed(start: f64, end: Option<f64>) -> String {
-    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-    show_duration(Duration::try_from_secs_f64(end.unwrap_or_else(now) - start).unwrap_or_default())
+    show_duration(
+        Duration::try_from_secs_f64(end.unwrap_or_else(time::now) - start).unwrap_or_default(),
+    )
 }
 
 fn cells(row: JobRow) -> [String; 10] {

@@ -1,23 +1,24 @@
 //! `policy check`, `apply` and `show`.
 
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use apportion_api::Number;
-use apportion_engine::{Amounts, Limits, MILLICPUS_PER_CPU, Principal, names};
+use anyhow::{Result, anyhow};
+use apportion_api::administration::Preview;
+use apportion_engine::{Amounts, NodeSpec};
 use apportion_notation::document::Document;
-use apportion_notation::quantity::{show_amount, show_amounts, show_number};
-use apportion_notation::{explain, policy};
-use clap::Subcommand;
-use itertools::Itertools;
-use nix::unistd::Group;
-use serde_json::json;
+use apportion_notation::explain::counted;
+use apportion_notation::policy::{self, Orders};
+use apportion_notation::quantity;
+use apportion_sim::Scenario;
+use clap::{Args, Subcommand};
 
 use super::daemon::Offer;
+use super::resolved::{Resolved, unknown_groups};
+use super::shares::show_numbers;
 use crate::connection::Connection;
 use crate::table::{Table, print_json, say, warn};
+use crate::values::Sizes;
 use crate::{Format, files};
 
 const DEFAULTS: &str = include_str!("default-policy.toml");
@@ -30,32 +31,92 @@ pub(crate) enum Policy {
         file: PathBuf,
         #[command(flatten)]
         format: Format,
+        #[command(flatten)]
+        cluster: Stated,
     },
     /// Put a file in force, whole or not at all. For administrators
     Apply {
         /// A policy file, or - for standard input
         file: PathBuf,
+        /// Only say whose due would change, and what would be evicted
+        #[arg(long)]
+        dry_run: bool,
+        /// With --dry-run, print JSON
+        #[arg(long, requires = "dry_run")]
+        json: bool,
     },
     /// Print the policy in force
     Show(Format),
 }
 
-pub(crate) fn policy(connect: impl Fn() -> Result<Connection>, command: Policy) -> Result<()> {
+#[derive(Debug, Args)]
+#[command(next_help_heading = "A cluster to check against instead")]
+pub(crate) struct Stated {
+    /// The nodes of this scenario file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["nodes", "Sizes"])]
+    cluster: Option<PathBuf>,
+    /// So many nodes, each with the amounts below [default: 1]
+    #[arg(long, value_name = "N", requires = "Sizes", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    nodes: Option<u32>,
+    #[command(flatten)]
+    each: Sizes,
+}
+
+impl Stated {
+    fn nodes(&self, orders: Orders) -> Result<Option<Vec<NodeSpec>>> {
+        if let Some(file) = &self.cluster {
+            return Ok(Some(Scenario::read(&files::document(file)?, orders)?.nodes));
+        }
+        let capacity = self.each.amounts();
+        if capacity.is_empty() {
+            return Ok(None);
+        }
+        if self.nodes.is_some() {
+            quantity::check_node(&capacity).map_err(|message| anyhow!(message))?;
+        }
+        let node = |number| NodeSpec {
+            name: format!("node{number}"),
+            capacity: capacity.clone(),
+            ..NodeSpec::default()
+        };
+        Ok(Some((1..=self.nodes.unwrap_or(1)).map(node).collect()))
+    }
+}
+
+pub(crate) fn policy(
+    connect: impl Fn() -> Result<Connection>,
+    command: Policy,
+    orders: Orders,
+) -> Result<()> {
     match command {
-        Policy::Check { file, format } => {
+        Policy::Check { file, format, cluster } => {
             let document = files::document(&file)?;
-            let live = connect().and_then(|mut connection| connection.policy());
-            let (capacity, whose) = match live {
-                Ok((_, capacity)) => (capacity, "the cluster"),
-                Err(_) => (Offer::default().capacity()?, "this machine"),
+            let (nodes, whose) = match cluster.nodes(orders)? {
+                Some(nodes) => (nodes, "the stated cluster"),
+                None => match connect().and_then(|mut connection| connection.policy()) {
+                    Ok((_, nodes)) => (nodes, "the cluster"),
+                    Err(_) => {
+                        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+                        (vec![Offer::default().node(host)?], "this machine")
+                    }
+                },
             };
-            let resolved = Resolved::new(document, capacity)?;
+            let resolved = Resolved::new(document, &nodes, orders)?;
             if format.json { Ok(print_json(&resolved.json())?) } else { resolved.print(whose) }
         }
-        Policy::Apply { file } => {
+        Policy::Apply { file, dry_run: true, json } => {
+            let preview = connect()?.preview_policy(files::document(&file)?)?;
+            if json { Ok(print_json(&preview)?) } else { print_preview(&preview) }
+        }
+        Policy::Apply { file, .. } => {
             let document = files::document(&file)?;
-            warn(&connect()?.apply_policy(document.name.clone(), document.text.clone())?);
-            warn(&unknown_groups(&policy::read(&document, &Amounts::new())?));
+            warn(&connect()?.apply_policy(document.clone())?);
+            warn(
+                &policy::read(&document, &Amounts::new(), orders)
+                    .iter()
+                    .flat_map(unknown_groups)
+                    .collect::<Vec<_>>(),
+            );
             say(match document.text.trim() {
                 "" => "warning: the file is empty, so the defaults are now in force",
                 _ => "the policy is in force",
@@ -63,123 +124,42 @@ pub(crate) fn policy(connect: impl Fn() -> Result<Connection>, command: Policy) 
             Ok(())
         }
         Policy::Show(format) => {
-            let (text, capacity) = connect()?.policy()?;
+            let (text, nodes) = connect()?.policy()?;
             let text = if text.is_empty() { DEFAULTS.to_owned() } else { text };
             if format.json {
                 let document = Document { name: "the policy".to_owned(), text };
-                return Ok(print_json(&Resolved::new(document, capacity)?.json())?);
+                return Ok(print_json(&Resolved::new(document, &nodes, orders)?.json())?);
             }
             Ok(std::io::stdout().write_all(text.as_bytes())?)
         }
     }
 }
 
-/// A misspelt group would let nobody in, without a word.
-fn unknown_groups(policy: &apportion_engine::Policy) -> Vec<String> {
-    let members = policy.queues.iter().flat_map(|queue| queue.members.iter().flatten());
-    let groups = members.chain(&policy.admins).filter_map(|principal| match principal {
-        Principal::Group(name) => Some(name),
-        _ => None,
+fn print_preview(Preview { warnings, dues, evictions }: &Preview) -> Result<()> {
+    warn(warnings);
+    let (members, jobs) =
+        (counted(dues.len() as u64, "member"), counted(evictions.len() as u64, "job"));
+    let mut text = format!(
+        "Nothing was applied. The due of {members} would change, and {jobs} would be evicted.\n"
+    );
+    let mut table = Table::new(["MEMBER", "DUE NOW", "DUE THEN"]);
+    dues.iter().for_each(|it| {
+        table.push([it.path.clone(), show_numbers(&it.before), show_numbers(&it.after)])
     });
-    let unknown = groups.unique().filter(|name| matches!(Group::from_name(name), Ok(None)));
-    unknown.map(|name| format!("this machine has no group named `{name}`")).collect()
-}
-
-/// A policy on a cluster of some size.
-struct Resolved {
-    document: Document,
-    policy: apportion_engine::Policy,
-    capacity: Amounts,
-    limits: Limits,
-}
-
-impl Resolved {
-    fn new(document: Document, capacity: Amounts) -> Result<Self> {
-        let policy = policy::read(&document, &capacity)?;
-        Ok(Self { limits: policy.limits(&capacity), document, policy, capacity })
+    text.extend((!dues.is_empty()).then(|| format!("\n{}", table.render())));
+    let mut table = Table::new([">EVICTED", "OF", ">FOR JOB", "OF", ""]);
+    for it in evictions {
+        let remark = if it.anyway { "also under the policy in force" } else { "" };
+        table.push([
+            it.job.to_string(),
+            it.user.clone(),
+            it.claimant.to_string(),
+            it.claimant_user.clone(),
+            remark.to_owned(),
+        ]);
     }
-
-    fn weight(&self, path: &str) -> f64 {
-        self.policy.queue(path).map_or(1.0, |queue| queue.weight)
-    }
-
-    fn members(&self, path: &str) -> Vec<String> {
-        let show = |principal: &Principal| match principal {
-            Principal::User(user) => user.clone(),
-            Principal::Group(group) => format!("@{group}"),
-            Principal::Everyone => "*".to_owned(),
-        };
-        self.policy.members(path).unwrap_or(&[Principal::Everyone]).iter().map(show).collect()
-    }
-
-    fn warnings(&self) -> Vec<String> {
-        [
-            explain::warnings(&self.policy, &self.limits, &self.capacity),
-            unknown_groups(&self.policy),
-        ]
-        .concat()
-    }
-
-    fn print(&self, whose: &str) -> Result<()> {
-        warn(&self.warnings());
-        let name = apportion_notation::name::printable(&self.document.name);
-        writeln!(
-            std::io::stdout(),
-            "{name} is valid. On {whose}, with {}:",
-            show_amounts(&self.capacity)
-        )?;
-        // A limit of nothing is worth showing, unless the cluster has none of the resource anyway.
-        let show = |amounts: &Amounts| {
-            let present = amounts
-                .iter()
-                .filter(|&(it, &amount)| amount > 0 || self.capacity.get(it) > Some(&0));
-            let text =
-                present.map(|(resource, &amount)| show_amount(resource, amount as f64)).join(", ");
-            if text.is_empty() { "-".to_owned() } else { text }
-        };
-        let mut table = Table::new(["QUEUE", ">WEIGHT", "GUARANTEE", "MAXIMUM", "MEMBERS"]);
-        for (path, limits) in &self.limits.queues {
-            let (weight, members) =
-                (show_number(self.weight(path), 6), self.members(path).join(", "));
-            table.push([path.clone(), weight, show(&limits.guarantee), show(&limits.max), members]);
-        }
-        if !self.limits.queues.is_empty() {
-            table.print()?;
-        }
-        Ok(writeln!(
-            std::io::stdout(),
-            "Protected jobs may hold at most: {}",
-            show(&self.limits.max_protected)
-        )?)
-    }
-
-    fn json(&self) -> serde_json::Value {
-        let numbers = |amounts: &Amounts| -> BTreeMap<String, Number> {
-            let unit = |resource: &str| {
-                if resource == names::CPU { MILLICPUS_PER_CPU as f64 } else { 1.0 }
-            };
-            amounts
-                .iter()
-                .map(|(it, &amount)| (it.clone(), Number(amount as f64 / unit(it))))
-                .collect()
-        };
-        let queues = self.limits.queues.iter().map(|(path, limits)| {
-            json!({
-                "path": path,
-                "weight": Number(self.weight(path)),
-                "guarantee": numbers(&limits.guarantee),
-                "max": numbers(&limits.max),
-                "members": self.members(path),
-            })
-        });
-        json!({
-            "text": self.document.text,
-            "capacity": numbers(&self.capacity),
-            "queues": queues.collect_vec(),
-            "max_protected": numbers(&self.limits.max_protected),
-            "warnings": self.warnings(),
-        })
-    }
+    text.extend((!evictions.is_empty()).then(|| format!("\n{}", table.render())));
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
 #[cfg(test)]
@@ -189,6 +169,6 @@ mod tests {
     #[test]
     fn the_defaults_that_are_shown_are_those_in_force() {
         let document = Document::new("defaults", DEFAULTS.as_bytes());
-        assert_eq!(policy::read(&document, &Amounts::new()), Ok(Default::default()));
+        assert_eq!(policy::read(&document, &Amounts::new(), &[]), Ok(Default::default()));
     }
 }

@@ -5,15 +5,16 @@ use std::io::Write;
 
 use anyhow::Result;
 use apportion_api::{Number, ShareRow};
-use apportion_engine::names;
-use apportion_notation::quantity::{show_bytes, show_number};
+use apportion_engine::{Amounts, MILLICPUS_PER_CPU, names};
+use apportion_notation::quantity::{show_amounts, show_bytes, show_number, show_percent};
 use itertools::Itertools;
 
 use crate::Format;
 use crate::connection::Connection;
 use crate::table::{Table, print_json};
 
-const BAR_WIDTH: f64 = 20.0;
+const BAR_WIDTH: usize = 20;
+const SMALL_BAR_WIDTH: usize = 10;
 pub(crate) const LEGEND: &str = "█ held within its due   ▒ borrowed   ░ due, but not held";
 
 pub(crate) fn shares(mut connection: Connection, format: Format) -> Result<()> {
@@ -24,27 +25,39 @@ pub(crate) fn shares(mut connection: Connection, format: Format) -> Result<()> {
     let text = if rows.is_empty() {
         "Nobody has any jobs or recent usage.\n".to_owned()
     } else {
-        format!("{}\n{LEGEND}\n", draw(&rows))
+        draw(&rows)
     };
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
+/// The tree and its legend. Limits have columns only if some member has any.
 pub(crate) fn draw(rows: &[ShareRow]) -> String {
-    let headings = ["MEMBER", "", ">HELD", ">DUE", ">RUN", ">WAIT", ">USAGE", "HELD/DUE"];
+    let has_limits = rows.iter().any(|row| row.guarantee_share > 0.0 || row.max_share.is_some());
+    let [guarantee, max] = if has_limits { [">GUARANTEE", ">MAX"] } else { [""; 2] };
+    let headings = [
+        "MEMBER", "", ">HELD", ">DUE", ">RUN", ">WAIT", "", ">USAGE", "", guarantee, max,
+        "HELD/DUE",
+    ];
     let mut table = Table::new(headings);
-    for (row, [member, bar, held, due, running, waiting]) in brief_rows(rows) {
+    for (row, [member, main, held, due, running, waiting]) in brief_rows(rows) {
+        let usage = bar(SMALL_BAR_WIDTH, [row.usage, 0.0], ['▄', '▄', '·', '·']);
+        let [limits, guarantee, max] = if row.guarantee_share > 0.0 || row.max_share.is_some() {
+            let shares = [row.guarantee_share, row.max_share.unwrap_or(1.0)];
+            let or_dash = |share: Option<f64>| share.map_or("-".to_owned(), show_percent);
+            let guarantee = or_dash(Some(row.guarantee_share).filter(|&share| share > 0.0));
+            [bar(SMALL_BAR_WIDTH, shares, ['■', '■', '─', '×']), guarantee, or_dash(row.max_share)]
+        } else {
+            Default::default()
+        };
+        let (percent, amounts) = (show_percent(row.usage), amounts(&row.held, &row.due));
         table.push([
-            member,
-            bar,
-            held,
-            due,
-            running,
-            waiting,
-            percent(row.usage),
-            amounts(&row.held, &row.due),
+            member, main, held, due, running, waiting, usage, percent, limits, guarantee, max,
+            amounts,
         ]);
     }
-    table.render()
+    let limits =
+        if has_limits { "   ■ guaranteed   ─ allowed   × past the maximum" } else { "" };
+    format!("{}\n{LEGEND}   ▄ usage{limits}\n", table.render())
 }
 
 /// Narrow, and without the usage, which never stands still.
@@ -64,9 +77,9 @@ fn brief_rows(rows: &[ShareRow]) -> impl Iterator<Item = (&ShareRow, [String; 6]
         }
         let cells = [
             format!("{}{name}{}", "  ".repeat(depth), if row.kind == "queue" { "/" } else { "" }),
-            bar(row.held_share, row.due_share),
-            percent(row.held_share),
-            percent(row.due_share),
+            bar(BAR_WIDTH, [row.held_share, row.due_share], ['█', '▒', '░', '·']),
+            show_percent(row.held_share),
+            show_percent(row.due_share),
             row.running.to_string(),
             row.waiting.to_string(),
         ];
@@ -74,19 +87,24 @@ fn brief_rows(rows: &[ShareRow]) -> impl Iterator<Item = (&ShareRow, [String; 6]
     })
 }
 
-fn percent(share: f64) -> String {
-    format!("{}%", show_number(share * 100.0, 1))
+/// Two shares laid over each other. The marks are for within both, the first, the second, and neither.
+fn bar(width: usize, shares: [f64; 2], marks: [char; 4]) -> String {
+    let [first, second] = shares.map(|share| (share.min(1.0) * width as f64).round() as usize);
+    (0..width)
+        .map(|cell| marks[2 * usize::from(cell >= first) + usize::from(cell >= second)])
+        .collect()
 }
 
-fn bar(held: f64, due: f64) -> String {
-    let [held, due] = [held, due].map(|share| (share.min(1.0) * BAR_WIDTH).round() as usize);
-    let cell = |position: usize| match (position < held, position < due) {
-        (true, true) => '█',
-        (true, false) => '▒',
-        (false, true) => '░',
-        (false, false) => '·',
+/// Amounts from a listing, in words.
+pub(crate) fn show_numbers(numbers: &BTreeMap<String, Number>) -> String {
+    let unit = |resource: &str| {
+        if names::whole_of(resource) == names::CPU { MILLICPUS_PER_CPU as f64 } else { 1.0 }
     };
-    (0..BAR_WIDTH as usize).map(cell).collect()
+    let amounts: Amounts = numbers
+        .iter()
+        .map(|(it, number)| (it.clone(), (number.0 * unit(it)).round() as u64))
+        .collect();
+    show_amounts(&amounts)
 }
 
 /// Such as `10/12 cpu, 4GiB/8GiB`.

@@ -3,26 +3,24 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use apportion_api::{AttemptView, JobDetail};
+use apportion_api::{AttemptView, JobDetail, Tenure};
 use apportion_engine::{Amounts, MILLICPUS_PER_CPU, names};
 use apportion_notation::quantity::{show_amounts, show_bytes, show_duration};
 use clap::Args;
 use itertools::Itertools;
-use jiff::Timestamp;
-use jiff::tz::TimeZone;
 
 use super::jobs::elapsed;
 use super::wait::describe;
-use crate::Format;
 use crate::connection::Connection;
 use crate::table::{Table, print_json};
+use crate::{Format, time};
 
 #[derive(Debug, Args)]
 pub(crate) struct Show {
     /// A job, a task, or an array
-    id: u64,
+    pub(crate) id: u64,
     #[command(flatten)]
-    format: Format,
+    pub(crate) format: Format,
 }
 
 pub(crate) fn show(mut connection: Connection, arguments: &Show) -> Result<()> {
@@ -58,12 +56,17 @@ fn lines(detail: &JobDetail) -> Vec<(&'static str, Option<String>)> {
         ),
         ("state", Some(row.state.to_string())),
         ("reason", row.reason.clone()),
+        ("share", detail.tenure.map(|it| describe_tenure(it, detail.protected))),
         ("tasks", tasks),
         ("user", Some(row.user.clone())),
         ("runs as", (detail.submitter != row.user).then(|| detail.submitter.clone())),
         ("queue", filled(&row.queue)),
         ("app", Some(row.app.clone())),
+        ("class", detail.class.clone()),
+        ("qos", detail.qos.clone()),
+        ("nice", detail.nice.then(|| "runs only in room that no other work wants".to_owned())),
         ("asks for", Some(describe_request(detail))),
+        ("constraint", detail.constraint.clone()),
         (
             "time limit",
             detail.time_limit_s.map(|limit| show_duration(Duration::from_secs_f64(limit.0))),
@@ -74,8 +77,21 @@ fn lines(detail: &JobDetail) -> Vec<(&'static str, Option<String>)> {
         ("command", private.as_ref().map(|it| it.command.iter().map(quoted).join(" "))),
         ("directory", private.as_ref().map(|it| it.directory.clone())),
         ("output", private.as_ref().map(|it| it.output.clone())),
-        ("submitted", Some(local_time(row.submitted))),
+        ("submitted", Some(time::show(row.submitted))),
     ]
+}
+
+fn describe_tenure(tenure: Tenure, protected: bool) -> String {
+    match tenure {
+        Tenure::Own => "within its owner's due",
+        Tenure::Borrowed if protected => "borrowed: beyond its owner's due, but protected",
+        Tenure::Borrowed => "borrowed: beyond its owner's due, so reclaim may evict it",
+        Tenure::Loan => {
+            "borrowed: in room that is reserved for a waiting job, which may call it in"
+        }
+        Tenure::Nice => "borrowed: nice, so it makes way for any other job",
+    }
+    .to_owned()
 }
 
 fn describe_request(detail: &JobDetail) -> String {
@@ -92,7 +108,7 @@ fn describe_request(detail: &JobDetail) -> String {
 }
 
 fn describe_attempt(attempt: &AttemptView, limit: Option<u64>) -> String {
-    let (start, nodes) = (local_time(attempt.started), attempt.nodes.join(", "));
+    let (start, nodes) = (time::show(attempt.started), attempt.nodes.join(", "));
     let mut text =
         format!("from {start}, for {} on {nodes}", elapsed(attempt.started, attempt.ended));
     text.extend(attempt.outcome.iter().map(|outcome| format!("; {outcome}")));
@@ -102,9 +118,4 @@ fn describe_attempt(attempt: &AttemptView, limit: Option<u64>) -> String {
         text += &format!("; peak memory {peak} ({against} {booked})");
     }
     text
-}
-
-fn local_time(seconds: f64) -> String {
-    let time = Timestamp::from_second(seconds as i64).unwrap_or_default();
-    time.to_zoned_datetime(TimeZone::system()).strftime("%F %T").to_string()
 }

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use apportion_api::{Number, ShareRow};
 use apportion_engine::{MILLICPUS_PER_CPU, Time};
-use apportion_notation::policy;
+use apportion_notation::policy::{self, Orders};
 use apportion_notation::quantity::{show_duration, show_number};
 use apportion_server::share_row;
 use apportion_sim::{Report, Scenario, Summary};
@@ -34,11 +34,11 @@ pub(crate) struct Simulate {
     format: Format,
 }
 
-pub(crate) fn simulate(arguments: &Simulate) -> Result<ExitCode> {
+pub(crate) fn simulate(arguments: &Simulate, orders: Orders) -> Result<ExitCode> {
     let policy = arguments.policy.as_deref().map(files::document).transpose()?;
-    let mut scenario = Scenario::read(&files::document(&arguments.file)?)?;
+    let mut scenario = Scenario::read(&files::document(&arguments.file)?, orders)?;
     if let Some(document) = policy {
-        scenario.policy = policy::read(&document, &scenario.capacity())?;
+        scenario.policy = policy::read(&document, &scenario.capacity(), orders)?;
     }
     let bar =
         ProgressBar::new(1000).with_style(ProgressStyle::with_template("{wide_bar} {percent}%")?);
@@ -55,7 +55,7 @@ pub(crate) fn simulate(arguments: &Simulate) -> Result<ExitCode> {
         print_json(&json!({ "shares": shares, "summary": summary_json(&report.summary) }))?;
     } else {
         let end = show_duration(report.end - Time::ZERO);
-        writeln!(io::stdout(), "After {end}:\n\n{}\n{}\n", shares::draw(&shares), shares::LEGEND)?;
+        writeln!(io::stdout(), "After {end}:\n\n{}", shares::draw(&shares))?;
         print_summary(&report.summary)?;
     }
     report.unmet.iter().for_each(|unmet| say(&format!("error: {unmet}")));

@@ -17,9 +17,9 @@ use rustix::process::{Resource, getrlimit, umask};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::logs;
+use super::{logs, why};
 use crate::connection::Connection;
-use crate::table::say;
+use crate::table::{print_json, say};
 use crate::{script, values};
 
 #[derive(Debug, Args)]
@@ -36,21 +36,33 @@ pub(crate) struct Job {
     /// Only GPUs of this model will do
     #[arg(long, value_name = "MODEL")]
     gpu_model: Option<String>,
-    /// Another resource on each node; may be repeated
+    /// Another resource on each node, or a licence that the cluster counts; may be repeated
     #[arg(long = "resource", value_name = "NAME=COUNT", value_parser = values::resource)]
     resources: Vec<(String, u64)>,
+    /// The labels that its nodes must have: a comma is "and", | is "or", and ! is "not"
+    #[arg(long, value_name = "LABELS")]
+    constraint: Option<String>,
     /// Nodes, all at once or none; the command runs on the first
     #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
     nodes: u32,
     /// A time limit, such as 90m or 2d; with one, a job can backfill without risk of eviction [default: none]
     #[arg(long, value_name = "DURATION", value_parser = values::milliseconds, allow_hyphen_values = true)]
     time: Option<u64>,
-    /// The queue [default: the first that names you or one of your groups]
+    /// The queue [default: the one that the policy chooses for you]
     #[arg(long)]
     queue: Option<String>,
     /// A stream of your jobs; your apps split your share equally [default: default]
     #[arg(long)]
     app: Option<String>,
+    /// One of the policy's classes
+    #[arg(long)]
+    class: Option<String>,
+    /// One of the policy's qualities of service
+    #[arg(long)]
+    qos: Option<String>,
+    /// Run only in room that no other work wants, and at no cost to your usage
+    #[arg(long)]
+    nice: bool,
     /// A name for listings, which everyone sees
     #[arg(long)]
     name: Option<String>,
@@ -75,6 +87,12 @@ pub(crate) struct Job {
     /// Charge the job to this user; it still runs as you. For administrators
     #[arg(long = "as", value_name = "USER")]
     charge_to: Option<String>,
+    /// Submit nothing, and say whether the job would start, and if not why
+    #[arg(long)]
+    dry_run: bool,
+    /// With --dry-run, print JSON
+    #[arg(long, requires = "dry_run")]
+    json: bool,
     /// A command after `--`, or else a script; then its arguments. A shell script is copied now
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -118,6 +136,10 @@ impl Job {
             name: self.name,
             queue: self.queue,
             app: self.app,
+            class: self.class,
+            qos: self.qos,
+            nice: self.nice,
+            constraint: self.constraint,
             charge_to: self.charge_to,
             millicpus: self.cpus,
             memory: self.memory,
@@ -138,12 +160,24 @@ impl Job {
     }
 }
 
+fn dry_run(mut connection: Connection, job: Job, hold: bool) -> Result<()> {
+    let json = job.json;
+    let answer = connection.dry_run(job.into_new(hold)?)?;
+    if json { Ok(print_json(&answer)?) } else { why::print_dry_run(&answer) }
+}
+
 pub(crate) fn submit(mut connection: Connection, Submit { hold, job }: Submit) -> Result<()> {
+    if job.dry_run {
+        return dry_run(connection, job, hold);
+    }
     let id = connection.submit(job.into_new(hold)?)?;
     Ok(writeln!(std::io::stdout(), "{id}")?)
 }
 
 pub(crate) fn run(mut connection: Connection, job: Job) -> Result<ExitCode> {
+    if job.dry_run {
+        return dry_run(connection, job, false).map(|()| ExitCode::SUCCESS);
+    }
     let appended_to = job.output.as_ref().filter(|_| job.array.is_some());
     let earlier_output =
         appended_to.and_then(|path| path.metadata().ok()).map_or(0, |file| file.len());

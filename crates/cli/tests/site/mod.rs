@@ -101,7 +101,7 @@ impl Site {
         fs::create_dir(&work).unwrap();
         fs::set_permissions(root.path(), fs::Permissions::from_mode(0o755)).unwrap();
         fs::set_permissions(&work, fs::Permissions::from_mode(0o1777)).unwrap();
-        let binary = env!("CARGO_BIN_EXE_apportion").into();
+        let binary = env!(concat!("CARGO_BIN_EXE_", env!("CARGO_PKG_NAME"))).into();
         Self { binary, state, work, user: None, daemons: Vec::new(), root }
     }
 

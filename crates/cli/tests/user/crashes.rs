@@ -195,7 +195,7 @@ fn a_submission_that_is_sent_twice_makes_one_job() {
     for _ in 0..2 {
         let answer =
             Client::connect(&site.state).unwrap().call(&Request::Submit(Box::new(job.clone())));
-        assert!(matches!(answer, Ok(Response::Submitted(1))), "{answer:?}");
+        assert!(matches!(answer, Ok(Response::Submitted { id: 1, .. })), "{answer:?}");
     }
     assert_eq!(site.jobs("--all").len(), 1);
 }

@@ -79,7 +79,10 @@ fn a_policy_applies_live_and_is_shown_in_amounts() {
 
     let array = site.submit("--as jane --array 1-10", UNTIL_GO);
     assert_eq!(site.share("physics/jane/default")["running"], 6);
-    assert_eq!(site.reason(array + 10), "queue physics holds 6 CPUs, and its maximum is 6 CPUs");
+    assert_eq!(
+        site.reason(array + 10),
+        "physics holds 6 of its 6 CPUs, which is 60% of the cluster's 10; the job needs 1"
+    );
     site.run("submit --queue physics/hep --cpus 4 -- true").refused("may hold at most 3 CPUs");
     site.run("submit --queue hep -- true").refused("did you mean `physics/hep`?");
 

@@ -1,7 +1,12 @@
-//! Nodes of equal capacity, and what a job needs on one of them.
+//! Nodes that are alike, and what a job needs on one of them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use crate::cluster::index::{RoomIndex, Size};
-use crate::resources::{MILLICPUS_PER_CPU, ResourceId, Resources};
+use crate::constraint::Constraint;
+use crate::policy::Queue;
+use crate::resources::{MILLICPUS_PER_CPU, ResourceId, ResourceSet, Resources};
 use crate::table::define_id;
 
 define_id!(pub(crate) ClassId);
@@ -14,12 +19,34 @@ pub(crate) struct Ask {
     pub(crate) proportional_memory: bool,
     /// No node could run the job and still keep its idle GPUs usable, so it need not.
     pub(crate) may_strand_gpus: bool,
+    pub(crate) constraint: Constraint,
+    /// It may use what is set aside for this queue, and for those above it.
+    pub(crate) access: Option<Arc<str>>,
+}
+
+impl Ask {
+    pub(crate) fn has_access_to(&self, queue: &str) -> bool {
+        self.access.as_ref().is_some_and(|own| Queue::is_within(own, queue))
+    }
+}
+
+/// All that the nodes of a class have in common.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Build {
+    /// What one adds to the cluster.
+    pub(crate) own: Resources,
+    pub(crate) gpu_model: Option<ResourceId>,
+    pub(crate) partitions: ResourceSet,
+    pub(crate) labels: BTreeSet<String>,
+    /// For which queues, the deepest first.
+    pub(crate) set_aside: Vec<(Arc<str>, Resources)>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Class {
+    pub(crate) build: Build,
+    /// Its own, and all that the cluster counts: the root's maximum is what bounds those.
     pub(crate) capacity: Resources,
-    pub(crate) gpu_model: Option<ResourceId>,
     /// The CPU and memory kept for each idle GPU: one CPU, and that CPU's part of the memory.
     kept_per_gpu: [(ResourceId, u64); 2],
     pub(crate) nodes: u64,
@@ -31,13 +58,14 @@ pub(crate) struct Class {
 }
 
 impl Class {
-    pub(crate) fn new(capacity: Resources, gpu_model: Option<ResourceId>) -> Self {
+    pub(crate) fn new(build: Build, pools: &Resources) -> Self {
+        let capacity = build.own.plus(pools);
         let per_gpu = capacity.get(ResourceId::CPU).checked_div(capacity.get(ResourceId::GPU));
         let millicpus = per_gpu.unwrap_or(0).min(MILLICPUS_PER_CPU);
         let memory = memory_for(&capacity, millicpus);
         Self {
+            build,
             capacity,
-            gpu_model,
             kept_per_gpu: [(ResourceId::CPU, millicpus), (ResourceId::MEMORY, memory)],
             nodes: 0,
             nodes_up: 0,
@@ -52,10 +80,24 @@ impl Class {
         if ask.proportional_memory {
             need.set(ResourceId::MEMORY, memory_for(&self.capacity, need.get(ResourceId::CPU)));
         }
-        if let Some(model) = self.gpu_model {
+        if let Some(model) = self.build.gpu_model {
             need.set(model, need.get(ResourceId::GPU));
         }
+        self.build.partitions.iter().for_each(|it| need.set(it, need.get(ResourceId::CPU)));
         need
+    }
+
+    /// Its capacity, less what is set aside for others.
+    pub(crate) fn capacity_for(&self, ask: &Ask) -> Resources {
+        let foreign = self.build.set_aside.iter().filter(|(queue, _)| !ask.has_access_to(queue));
+        foreign.fold(self.capacity.clone(), |left, (_, amounts)| left.minus(amounts))
+    }
+
+    /// Whether an empty node of this class would do.
+    pub(crate) fn could_hold(&self, ask: &Ask) -> bool {
+        self.capacity.covers(&ask.amounts)
+            && ask.constraint.is_met_by(&self.build.labels)
+            && (self.build.set_aside.is_empty() || self.capacity_for(ask).covers(&self.need(ask)))
     }
 
     /// The room that `need` takes on a node with `idle_gpus`. A job that asks for more CPU or
@@ -94,7 +136,7 @@ impl Class {
 }
 
 /// Rounded down, so that jobs that fill a node's CPUs always fit its memory.
-fn memory_for(capacity: &Resources, millicpus: u64) -> u64 {
+pub(super) fn memory_for(capacity: &Resources, millicpus: u64) -> u64 {
     let product = u128::from(capacity.get(ResourceId::MEMORY)) * u128::from(millicpus);
     let part = product.checked_div(capacity.get(ResourceId::CPU).into()).unwrap_or(0);
     u64::try_from(part).unwrap_or(u64::MAX)

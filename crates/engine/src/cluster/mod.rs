@@ -1,21 +1,25 @@
 //! The nodes: what they have, what is booked on them, and where a job fits best.
 
+mod arrangement;
 mod class;
 mod index;
 mod node;
 
+use std::collections::BTreeSet;
 use std::ops::Index;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use self::arrangement::Allotments;
 use self::class::ClassId;
 pub(crate) use self::class::{Ask, Class};
 pub(crate) use self::index::Size;
-pub(crate) use self::node::{Node, Occupant, Term};
+pub(crate) use self::node::{Node, Occupant, RENEWAL, Term};
 use crate::allocation::{Part, Parts};
 use crate::job::JobId;
-use crate::resources::{Amounts, Catalog, Ceiling, ResourceId, Resources, TooManyResources, names};
+use crate::resources::{Amounts, Catalog, Ceiling, ResourceId, Resources, TooManyResources};
 use crate::shapes::Shape;
 use crate::table::{Table, define_id};
 
@@ -33,6 +37,8 @@ pub struct NodeSpec {
     pub capacity: Amounts,
     /// The model of its GPUs.
     pub gpu_model: Option<String>,
+    /// What constraints can ask for. One with no `=` is also a partition.
+    pub labels: BTreeSet<String>,
 }
 
 /// Which room a search looks at.
@@ -56,11 +62,14 @@ pub(crate) struct Found {
 pub(crate) struct Cluster {
     pub(crate) catalog: Catalog,
     pub(crate) capacity: Resources,
+    /// The part of that which belongs to no node.
+    pub(crate) pools: Resources,
+    allotments: Allotments,
     /// The idle GPUs of the nodes that are up, and the free room that is kept for them.
     pub(crate) kept: Size,
     pub(crate) classes: Table<ClassId, Class>,
     pub(crate) nodes: Table<NodeId, Node>,
-    by_name: FxHashMap<String, NodeId>,
+    by_name: Arc<FxHashMap<String, NodeId>>,
     /// Nodes that have gained room and may have enough for a waiting job. A shape that has once
     /// found no room can fit again only on one of these.
     pub(crate) promising: Vec<NodeId>,
@@ -91,6 +100,7 @@ impl Cluster {
             Some(node) => {
                 self.set_up(node, false);
                 self.set_counted(node, false);
+                self.nodes[node].spec = Arc::new(spec.clone());
                 let former = std::mem::replace(&mut self.nodes[node].class, class);
                 self.classes[former].nodes -= 1;
                 if self.classes[former].nodes == 0 {
@@ -99,8 +109,8 @@ impl Cluster {
                 node
             }
             None => {
-                let node = self.nodes.insert(Node::new(spec.name.clone(), class));
-                self.by_name.insert(spec.name.clone(), node);
+                let node = self.nodes.insert(Node::new(Arc::new(spec.clone()), class));
+                Arc::make_mut(&mut self.by_name).insert(spec.name.clone(), node);
                 node
             }
         };
@@ -109,19 +119,12 @@ impl Cluster {
     }
 
     fn class_for(&mut self, spec: &NodeSpec) -> Result<ClassId, TooManyResources> {
-        let mut capacity = Resources::default();
-        for (name, &amount) in &spec.capacity {
-            capacity.set(self.catalog.intern(name)?, amount);
-        }
-        let gpus = capacity.get(ResourceId::GPU);
-        let model = spec.gpu_model.as_deref().filter(|_| gpus > 0).map(names::of_gpu_model);
-        let model = model.map(|name| self.catalog.intern(&name)).transpose()?;
-        if let Some(model) = model {
-            capacity.set(model, gpus);
-        }
-        let known = self.classes.iter().find(|(_, class)| class.capacity == capacity);
+        let build = self.build_of(spec)?;
+        let capacity = build.own.plus(&self.pools);
+        let known =
+            self.classes.iter().find(|(_, it)| it.capacity == capacity && it.build == build);
         let known = known.map(|(class, _)| class);
-        Ok(known.unwrap_or_else(|| self.classes.insert(Class::new(capacity, model))))
+        Ok(known.unwrap_or_else(|| self.classes.insert(Class::new(build, &self.pools))))
     }
 
     pub(crate) fn set_up(&mut self, node: NodeId, up: bool) {
@@ -135,7 +138,7 @@ impl Cluster {
 
     fn set_counted(&mut self, node: NodeId, counted: bool) {
         if std::mem::replace(&mut self.nodes[node].counted, counted) != counted {
-            let capacity = &self.classes[self.nodes[node].class].capacity;
+            let capacity = &self.classes[self.nodes[node].class].build.own;
             if counted {
                 self.capacity += capacity;
             } else {
@@ -185,32 +188,46 @@ impl Cluster {
 
     /// What `shape` would be booked on `node`, if it may run there and fits in `room`.
     pub(crate) fn fit(&self, shape: &Shape, node: NodeId, room: &Resources) -> Option<Resources> {
+        self.fit_beside(shape, node, room, |_, _| true)
+    }
+
+    /// The same, where `room` is what there is beside only the jobs that `stay`.
+    pub(crate) fn fit_beside(
+        &self,
+        shape: &Shape,
+        node: NodeId,
+        room: &Resources,
+        stays: impl Fn(Term, JobId) -> bool,
+    ) -> Option<Resources> {
         if !room.covers(&shape.ask.amounts) || !self.may_use(shape, node) {
             return None;
         }
         let class = self.class_of(node);
         let need = class.need(&shape.ask);
-        class.fits(&shape.ask, &need, room).then_some(need)
+        let fits = match class.build.set_aside.is_empty() {
+            true => class.fits(&shape.ask, &need, room),
+            false => {
+                class.fits(&shape.ask, &need, &room.minus(&self.withheld(node, &shape.ask, stays)))
+            }
+        };
+        fits.then_some(need)
     }
 
-    /// The claimants for which `node` now has room. Each leaves room for those before it, so that
-    /// none waits for a later claim's victims.
-    pub(crate) fn ready_claimants(&self, node: NodeId) -> impl Iterator<Item = JobId> {
-        let mut free = self.class_of(node).capacity.minus(&self.nodes[node].used);
-        self.nodes[node].claimants.iter().filter_map(move |(job, need)| {
-            let ready = free.covers(need);
-            free = free.minus(need);
-            ready.then_some(*job)
-        })
+    /// Whether `shape` could run on `node` if that were empty.
+    pub(crate) fn could_host(&self, shape: &Shape, node: NodeId) -> bool {
+        self.fit_beside(shape, node, &self.class_of(node).capacity, |_, _| false).is_some()
     }
 
-    pub(crate) fn may_use(&self, shape: &Shape, node: NodeId) -> bool {
+    fn may_use(&self, shape: &Shape, node: NodeId) -> bool {
         let node = &self.nodes[node];
-        node.up && shape.request.node.as_ref().is_none_or(|name| *name == node.name)
+        node.up
+            && shape.request.node.as_ref().is_none_or(|name| name == node.name())
+            && shape.ask.constraint.is_met_by(&self.classes[node.class].build.labels)
     }
 
     /// The nodes that `shape` packs most tightly, among those that `accept` and together stay
-    /// under `ceiling`. Fewest idle GPUs comes first, which keeps other work off the GPU nodes.
+    /// under `ceiling`. Room that is set aside for it comes first, and then the fewest idle GPUs,
+    /// which keeps other work off the GPU nodes.
     pub(crate) fn search(
         &self,
         shape: &Shape,
@@ -225,9 +242,11 @@ impl Cluster {
         };
         let admit = |node: NodeId| {
             let need = self.fit(shape, node, room(node)).filter(|need| accept(node, need))?;
-            Some((Size::from(room(node)), node, need))
+            let mut set_aside = self.class_of(node).build.set_aside.iter();
+            let is_shared = !set_aside.any(|(queue, _)| shape.ask.has_access_to(queue));
+            Some(((is_shared, Size::from(room(node))), node, need))
         };
-        let mut candidates = SmallVec::<[(Size, NodeId, Resources); 4]>::new();
+        let mut candidates = SmallVec::<[((bool, Size), NodeId, Resources); 4]>::new();
         if let Some(name) = &shape.request.node {
             candidates.extend(self.find(name).and_then(admit));
         } else {
@@ -265,6 +284,6 @@ impl Cluster {
     /// The classes whose nodes could hold `ask` if they were empty.
     pub(crate) fn classes_for<'a>(&'a self, ask: &'a Ask) -> impl Iterator<Item = &'a Class> {
         let classes = self.classes.iter().map(|(_, class)| class);
-        classes.filter(|class| class.capacity.covers(&ask.amounts))
+        classes.filter(|class| class.could_hold(ask))
     }
 }

@@ -1,11 +1,13 @@
 //! One node's books.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
+use crate::cluster::NodeSpec;
 use crate::cluster::class::ClassId;
 use crate::cluster::index::Size;
 use crate::job::JobId;
@@ -14,7 +16,7 @@ use crate::time::Time;
 use crate::tree::MemberId;
 
 /// A job with no time limit is planned to run this long, and as long again each time it does.
-const RENEWAL: Duration = Duration::from_secs(24 * 60 * 60);
+pub(crate) const RENEWAL: Duration = Duration::from_secs(24 * 60 * 60);
 const RENEWAL_MILLIS: u64 = RENEWAL.as_millis() as u64;
 
 /// When a running job is planned to end, in a form that renewal does not change.
@@ -50,12 +52,13 @@ impl Term {
 #[derive(Clone, Debug)]
 pub(crate) struct Occupant {
     pub(crate) app: MemberId,
+    pub(crate) queue: Arc<str>,
     pub(crate) amounts: Resources,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
-    pub(crate) name: String,
+    pub(crate) spec: Arc<NodeSpec>,
     pub(crate) class: ClassId,
     pub(crate) up: bool,
     /// Whether its capacity is part of the cluster's: while it is up, or jobs are charged on it.
@@ -82,9 +85,9 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(crate) fn new(name: String, class: ClassId) -> Self {
+    pub(crate) fn new(spec: Arc<NodeSpec>, class: ClassId) -> Self {
         Self {
-            name,
+            spec,
             class,
             up: false,
             counted: false,
@@ -100,6 +103,10 @@ impl Node {
             gpus_in_use: RoaringBitmap::new(),
             promising: false,
         }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.spec.name
     }
 
     /// What will be in use when the leavers have gone and the claimants have come.

@@ -4,8 +4,7 @@ use super::paper::Paper;
 use crate::dues::Weights;
 use crate::engine::Engine;
 use crate::job::JobId;
-use crate::order::sortable;
-use crate::policy::OrderBy;
+use crate::order::{OrderBy, Sibling, sortable};
 use crate::resources::{ResourceSet, Resources};
 use crate::shapes::ShapeId;
 use crate::tree::{Lineage, MemberId, ROOT, Role};
@@ -70,7 +69,8 @@ impl<'a> Claimant<'a> {
     /// Whether it may take from the siblings of its owner at `depth`.
     pub(super) fn may_take_at(&self, depth: usize) -> bool {
         let parent = depth.checked_sub(1).map_or(ROOT, |above| self.lineage[above]);
-        self.reach >> depth & 1 == 1 && self.engine.tree[parent].order == OrderBy::Fair
+        let parent = &self.engine.tree[parent];
+        self.reach >> depth & 1 == 1 && parent.reclaim.acts_under(parent.order)
     }
 
     fn user(&self) -> MemberId {
@@ -94,6 +94,15 @@ impl<'a> Claimant<'a> {
     ) -> bool {
         let kinds = kind & self.kind;
         self.stays_within(own, kinds, self.engine.weighted_shares(rival, left, kinds))
+    }
+
+    /// Whether the siblings' order, too, would serve `own` with this job no later than `rival` left
+    /// with `left`. Otherwise each job that ends would undo the eviction.
+    fn is_preferred(&self, own: MemberId, rival: MemberId, left: &Resources) -> bool {
+        let tree = &self.engine.tree;
+        let key = |id, held| Sibling::key(tree, id, self.kind, held);
+        tree[own].parent.is_some_and(|parent| tree[parent].order == OrderBy::FAIR)
+            || key(own, &tree[own].standing.plus(&self.total)) <= key(rival, left)
     }
 
     /// Whether an owner, with this job counted, would be above neither of these shares.
@@ -127,13 +136,15 @@ impl<'a> Claimant<'a> {
 
     /// What the claimant might lack on some node.
     fn might_lack(&self) -> ResourceSet {
-        self.kind | self.engine.cluster.catalog.gpu_models
+        self.kind | self.engine.cluster.catalog.facets
     }
 
     /// False if a sibling of the owner at `depth` that is left with no more than these weighted
     /// shares, by the largest measure, could not lose a job to it.
     pub(super) fn might_outrank(&self, depth: usize, theirs: [u64; 2]) -> bool {
-        self.stays_within(self.lineage[depth], self.kind, theirs) || self.is_guaranteed(depth)
+        self.stays_within(self.lineage[depth], self.kind, theirs)
+            || self.is_guaranteed(depth)
+            || self.engine.allocations.nice_jobs > 0
     }
 
     /// False if no job below `rival` could pass. `depth` is given for a sibling of an owner.
@@ -153,7 +164,7 @@ impl<'a> Claimant<'a> {
     pub(super) fn surplus(&self, app: MemberId, shape: ShapeId, paper: &Paper) -> ResourceSet {
         let shape = &self.engine.shapes[shape];
         let victim = Victim { app, total: &shape.least, launched: false, overtook: false };
-        let frees = shape.kind | self.engine.cluster.catalog.gpu_models;
+        let frees = shape.kind | self.engine.cluster.catalog.facets;
         self.grounds(&victim, self.might_lack() & frees, paper)
     }
 
@@ -167,7 +178,9 @@ impl<'a> Claimant<'a> {
             launched: allocation.started < *now,
             overtook: allocation.aged && tree[self.user()].active_since <= allocation.started,
         };
-        self.engine.is_evictable(job) && !self.grounds(&victim, lacking, paper).is_empty()
+        self.engine.is_evictable(job)
+            && self.engine.is_ripe(allocation.app, allocation.started)
+            && !self.grounds(&victim, lacking, paper).is_empty()
     }
 
     /// Those of the `lacking` resources for which the victim passes every test.
@@ -203,14 +216,15 @@ impl<'a> Claimant<'a> {
                     .reclaimed
                     .contains(&(victim.app, self.lineage[self.lineage.len() - 1]))
                 && self.stays_behind(self.lineage[depth], owners[0], &left(owners[0]), kind)
+                && self.is_preferred(self.lineage[depth], owners[0], &left(owners[0]))
                 && proportionate()
                 && !owners.iter().any(left_short)
         };
         let surplus =
             owners.iter().fold(lacking, |it, &id| self.above_due(id, it, victim.launched, paper));
         let passes = !surplus.is_empty()
-            && !owners.iter().any(covered)
-            && (fair() || self.is_guaranteed(depth));
+            && (tree[victim.app].nice
+                || (!owners.iter().any(covered) && (fair() || self.is_guaranteed(depth))));
         if passes { surplus } else { ResourceSet::default() }
     }
 }

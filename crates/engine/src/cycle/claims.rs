@@ -1,6 +1,7 @@
 //! Starts the jobs for which room was being freed.
 
-use crate::cluster::Horizon;
+use crate::accounts::Account;
+use crate::cluster::{Horizon, NodeId};
 use crate::engine::Engine;
 use crate::job::JobId;
 use crate::shapes::ShapeId;
@@ -16,10 +17,10 @@ impl Engine {
 
     pub(super) fn start_ready_claimants(&mut self) {
         for node in std::mem::take(&mut self.allocations.claims_to_check) {
-            for job in self.cluster.ready_claimants(node).collect::<Vec<_>>() {
+            for job in self.ready_claimants(node).collect::<Vec<_>>() {
                 let claim = &self.allocations.by_job[&job];
                 let mut others = claim.parts.iter().filter(|part| part.node != node);
-                if !others.all(|part| self.cluster.ready_claimants(part.node).any(|it| it == job)) {
+                if !others.all(|part| self.ready_claimants(part.node).any(|it| it == job)) {
                     continue;
                 }
                 if self.headroom(claim.app, |member, it| member.held.get(it)).admits(&claim.total) {
@@ -31,6 +32,19 @@ impl Engine {
                 }
             }
         }
+    }
+
+    /// The claimants for which `node` now has room. Each leaves room for those before it, so that
+    /// none waits for a later claim's victims.
+    fn ready_claimants(&self, node: NodeId) -> impl Iterator<Item = JobId> {
+        let cluster = &self.cluster;
+        let mut free = cluster.class_of(node).capacity.minus(&cluster[node].used);
+        cluster[node].claimants.iter().filter_map(move |(job, need)| {
+            let ask = &self.shapes[self.allocations.by_job[job].shape].ask;
+            let ready = free.minus(&cluster.withheld(node, ask, |_, _| true)).covers(need);
+            free = free.minus(need);
+            ready.then_some(*job)
+        })
     }
 
     /// A claimant need not wait for its victims if other room comes free first.
@@ -50,7 +64,7 @@ impl Engine {
     fn move_claim(&mut self, job: JobId) -> bool {
         let claim = &self.allocations.by_job[&job];
         let (batch, shape) = (claim.batch, &self.shapes[claim.shape]);
-        let headroom = self.headroom_to_start(claim.app, &claim.total);
+        let headroom = self.headroom_to_start(claim.app, claim.badge, &claim.total);
         let end = self.planned_end(shape);
         let unreserved =
             |node, need: &_| self.reservations.delayed(node, need, end).next().is_none();
@@ -68,11 +82,15 @@ impl Engine {
         true
     }
 
-    /// A maximum that shrinks evicts nothing, so a claim that it leaves no room for must go.
-    pub(super) fn abandon_claims_past_maximums(&mut self) {
+    /// A limit that shrinks evicts nothing, so a claim that it leaves no room for must go.
+    pub(crate) fn abandon_claims_past_limits(&mut self) {
         for (_, job) in self.allocations.claims.clone() {
-            let app = self.allocations.by_job[&job].app;
-            if self.is_past_a_cap(app) {
+            let claim = &self.allocations.by_job[&job];
+            let is_over = |account: &Account| {
+                !account.hard.max.admits(&account.tally.allocated)
+                    || account.hard.running.is_some_and(|max| account.tally.jobs > max)
+            };
+            if self.is_past_a_cap(claim.app) || self.accounts.of(claim.badge).any(is_over) {
                 self.abandon_claim(job);
             }
         }

@@ -16,6 +16,7 @@ use crate::engine::Engine;
 use crate::job::JobId;
 use crate::order::sortable;
 use crate::resources::{ResourceSet, Resources};
+use crate::time::Time;
 use crate::tree::{MemberId, ROOT, Role};
 
 /// How many owners and jobs one pass may look at in vain. A search may use half of what is left,
@@ -28,6 +29,11 @@ impl Engine {
         let allocation = self.allocations.by_job.get(&job);
         allocation.is_some_and(|it| it.phase == Phase::Running && !it.protected)
             && !self.allocations.is_spared(job)
+    }
+
+    /// Whether a job of this app that started then has run long enough to be warned.
+    pub(super) fn is_ripe(&self, app: MemberId, started: Time) -> bool {
+        self.tree[app].reclaim.ripe_at().is_some_and(|age| started + age <= self.now)
     }
 
     /// How far a member that holds `standing` is above its due, as a fraction of the cluster.
@@ -103,7 +109,8 @@ impl Donors {
         let entry = |&child: &MemberId| Some((Reverse(self.gather(engine, child)?), child));
         let children: BTreeSet<_> = member.active.iter().filter_map(entry).collect();
         let excess = engine.excess(id, &member.standing);
-        if children.is_empty() && (member.role != Role::App || excess == 0) {
+        let gives = member.role == Role::App && excess > 0 && member.reclaim.evictable;
+        if children.is_empty() && !gives {
             return None;
         }
         let own = engine.allocations.evictable_of(id).map(|(shape, _)| &engine.shapes[shape].least);
@@ -119,7 +126,7 @@ impl Donors {
         let gather = || {
             let mut by_app = BTreeMap::new();
             self.spend(engine.cluster[node].occupants.len() / 4);
-            for (&(_, job), &Occupant { app, ref amounts }) in &engine.cluster[node].occupants {
+            for (&(_, job), &Occupant { app, ref amounts, .. }) in &engine.cluster[node].occupants {
                 if self.members.contains_key(&app) {
                     let new = || Tenant { app, holds: Resources::default(), jobs: Vec::new() };
                     let tenant = by_app.entry(app).or_insert_with(new);
@@ -259,7 +266,10 @@ impl Search<'_, '_> {
             let surplus =
                 Some(self.claimant.surplus(app, id, self.paper)).filter(|it| !it.is_empty())?;
             let size = engine.tree.scale.size(shape.kind, |it| shape.typical.get(it));
-            Some(jobs.iter().map(move |&(Reverse(started), priority, job, node)| {
+            let ripe = jobs
+                .iter()
+                .skip_while(move |(Reverse(started), ..)| !engine.is_ripe(app, *started));
+            Some(ripe.map(move |&(Reverse(started), priority, job, node)| {
                 let work = sortable((engine.now - started).as_secs_f64() * size);
                 ((work, priority, job), node, surplus, shape.request.nodes)
             }))

@@ -78,8 +78,11 @@ impl<'a> Draft<'a> {
             return None;
         }
         let mut paper = Paper::new(self.engine);
-        let found =
-            self.find_nodes(donors, &mut paper, lessons) && self.make_headroom(donors, &mut paper);
+        let found = self.find_nodes(donors, &mut paper, lessons)
+            && self
+                .engine
+                .accounts_admit(self.engine.backlog[self.batch].badge, &total_of(&self.parts))
+            && self.make_headroom(donors, &mut paper);
         let taken = paper.victims.clone();
         if found {
             let fits_on = |paper: &Paper, node| self.lacking(node, paper).is_empty();
@@ -114,9 +117,7 @@ impl<'a> Draft<'a> {
     }
 
     fn may_use(&self, node: NodeId) -> bool {
-        let cluster = &self.engine.cluster;
-        !self.claimed.contains(&node)
-            && cluster.fit(self.shape, node, &cluster.class_of(node).capacity).is_some()
+        !self.claimed.contains(&node) && self.engine.cluster.could_host(self.shape, node)
     }
 
     /// The reservations on a node that the claimant would delay, of jobs larger than itself. Were
@@ -144,7 +145,9 @@ impl<'a> Draft<'a> {
         for booking in self.larger_holders(node).iter().filter(|_| !self.borrows) {
             room = room.zip(&booking.slack, u64::min);
         }
-        let (room, class) = (paper.room_with_victims(node, &room), cluster.class_of(node));
+        let withheld = cluster.withheld(node, &self.shape.ask, |_, job| paper.stays(job));
+        let (room, class) =
+            (paper.room_with_victims(node, &room).minus(&withheld), cluster.class_of(node));
         let required = class.room_required(&self.shape.ask, &need, room.get(ResourceId::GPU));
         required.minus(&room).kind()
     }

@@ -15,6 +15,7 @@ mod upkeep;
 
 use std::time::Duration;
 
+pub use self::reclaim::Outlook;
 pub(crate) use self::reservations::Reservations;
 pub(crate) use self::upkeep::Upkeep;
 use crate::allocation::{Parts, Phase, total_of};
@@ -51,15 +52,24 @@ impl Engine {
     pub fn run_cycle(&mut self, now: Time) {
         self.advance(now);
         (self.upkeep.wakeup, self.upkeep.last_cycle) = (Time::NEVER, Some(self.now));
-        self.settle();
-        self.refresh_usage();
-        let dues_are_fresh = self.refresh_dues();
+        let dues_are_fresh = self.catch_up();
         self.place();
         // Reclaim can free a reservation, or room under a cap, for some other job.
         if dues_are_fresh && self.reclaim() {
             self.place();
         }
         self.upkeep.changed = false;
+    }
+
+    /// Brings up to date all that decisions go by. Returns whether that includes the dues.
+    pub(crate) fn catch_up(&mut self) -> bool {
+        self.settle();
+        self.refresh_usage();
+        self.refresh_keys();
+        let reopening = self.pass_maintenance();
+        self.wake_at(reopening.unwrap_or(Time::NEVER));
+        self.review_gates();
+        self.refresh_dues()
     }
 
     fn wake_at(&mut self, time: Time) {
@@ -73,6 +83,8 @@ impl Engine {
         let (app, shape) = (self.backlog[batch].app, &self.shapes[self.backlog[batch].shape]);
         assert_eq!(parts.len(), shape.request.nodes as usize, "job {job} would start in part");
         assert!(self.admits_protected(app, shape), "job {job} is past the cap on protected work");
+        let badge = self.backlog[batch].badge;
+        assert!(self.accounts_admit(badge, &total_of(&parts)), "job {job} would pass a limit");
         let end = self.planned_end(shape);
 
         if let Means::Reclaim(victims) | Means::CallIn(victims) = &means {
@@ -99,7 +111,7 @@ impl Engine {
         for part in &parts {
             let node = &self.cluster[part.node];
             let room = if starts_now { &node.room_now } else { &node.room_soon };
-            assert!(room.covers(&part.amounts), "job {job} does not fit on {}", node.name);
+            assert!(room.covers(&part.amounts), "job {job} does not fit on {}", node.name());
         }
         self.allocate(batch, job, parts);
         self.allocation_mut(job).in_room_of = in_room_of;
@@ -127,7 +139,7 @@ impl Engine {
             return self.finish(self.now, job, Outcome::Requeued);
         }
         let notice = self.backlog[victim.batch].notice.min(LONGEST_NOTICE);
-        let grace = self.policy.reclaim.grace.max(notice);
+        let grace = self.tree[victim.app].reclaim.grace.max(notice);
         self.mark_leaving(job, Phase::Evicted);
         self.effects.push(Effect::Evict(Eviction { job, claimant, grace, loan }));
     }

@@ -50,6 +50,11 @@ impl<'a> Paper<'a> {
         self.taken.contains(&job)
     }
 
+    /// Whether a running job is neither a victim nor leaving anyway.
+    pub(super) fn stays(&self, job: JobId) -> bool {
+        !self.has_taken(job) && !self.engine.allocations.by_job[&job].phase.is_leaving()
+    }
+
     pub(super) fn freed(&self, node: NodeId) -> Resources {
         self.by_node.get(&node).cloned().unwrap_or_default()
     }

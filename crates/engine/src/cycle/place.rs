@@ -1,18 +1,21 @@
 //! Walks the order and starts what fits. The first jobs that do not fit get reservations.
 
 use super::{Decision, Means};
-use crate::backlog::BatchId;
+use crate::allocation::Parts;
+use crate::backlog::{BatchId, GroupKey};
 use crate::cluster::{Horizon, NodeId};
 use crate::engine::Engine;
-use crate::order::{Rank, Sieve};
-use crate::resources::{ResourceSet, Resources};
+use crate::job::JobId;
+use crate::order::{Rank, Sieve, Tier};
+use crate::resources::{Ceiling, ResourceSet, Resources};
 use crate::shapes::{Shape, ShapeId};
+use crate::tree::MemberId;
 
 /// With no more promising nodes than this, looking at each is quicker than the index.
 const FEW_NODES: usize = 16;
 
 /// Why a job was not placed.
-enum Miss {
+pub(crate) enum Miss {
     /// Room would not help.
     Limited,
     /// No node has room for its shape.
@@ -39,11 +42,10 @@ impl Sieve for Hopeless<'_> {
     fn skips_member(&self, rank: Rank, kind: ResourceSet) -> bool {
         let Engine { tree, cluster, shapes, .. } = self.engine;
         let member = &tree[rank.member];
-        if member.parent.is_some() {
-            return member
-                .max
-                .iter()
-                .any(|(it, max)| kind.contains(it) && member.committed(it) >= max);
+        let is_full =
+            member.max.iter().any(|(it, max)| kind.contains(it) && member.committed(it) >= max);
+        if is_full || member.parent.is_some() {
+            return is_full;
         }
         let lacks = |&node: &NodeId| !(kind - cluster[node].room_now.kind()).is_empty();
         !self.reserving
@@ -62,9 +64,10 @@ impl Engine {
         loop {
             self.upkeep.round += 1;
             self.redeem_claims();
+            self.review_gates();
             self.reservations.reopen(&mut self.cluster);
             let freed_room = self.serve_aged() | self.serve_in_order();
-            if !freed_room {
+            if !(self.review_gates() | freed_room) {
                 break;
             }
         }
@@ -76,7 +79,7 @@ impl Engine {
 
     /// Jobs that have gone unserved for `backfill.age` come first, oldest first.
     fn serve_aged(&mut self) -> bool {
-        let Some(age) = self.policy.backfill.age.filter(|_| !self.upkeep.plain_fifo) else {
+        let Some(age) = self.policy.backfill.age.filter(|_| !self.resolved.plain) else {
             return false;
         };
         let (mut passed, mut freed_room) = (None, false);
@@ -89,6 +92,9 @@ impl Engine {
             }
             passed = Some((since, first));
             let batch = self.backlog.batch_of(first).expect("only batches on offer age");
+            if self.regate(self.backlog[batch].group()) != Some(Tier::Regular) {
+                continue;
+            }
             let job = self.backlog[batch].next_job();
             let served = self.serve(batch);
             if served != Served::No {
@@ -103,16 +109,34 @@ impl Engine {
 
     fn serve_in_order(&mut self) -> bool {
         let mut freed_room = false;
-        self.order.begin_walk();
-        while self.is_reserving() || self.anything_may_fit() {
-            let sieve = Hopeless { engine: self, reserving: self.is_reserving() };
-            let Some(stop) = self.order.next(&sieve) else { break };
-            match self.serve(self.backlog.first_of(stop.app, stop.shape)) {
-                Served::No => self.order.pass(stop),
-                served => freed_room |= served == Served::AndFreedRoom,
+        self.sequence.begin_walk();
+        for tier in [Tier::Regular, Tier::BeyondSoftLimit, Tier::Nice] {
+            // Room is not kept idle for work that only has what others leave.
+            let may_reserve = tier != Tier::Nice;
+            while (may_reserve && self.is_reserving()) || self.anything_may_fit() {
+                let sieve =
+                    Hopeless { engine: self, reserving: may_reserve && self.is_reserving() };
+                let Some(stop) = self.sequence.next(self, tier, &sieve) else { break };
+                if self.is_gated(stop.group, tier) {
+                    continue;
+                }
+                match self.serve(self.backlog.first_of(stop.group)) {
+                    Served::No => self.sequence.pass(stop),
+                    served => freed_room |= served == Served::AndFreedRoom,
+                }
             }
         }
         freed_room
+    }
+
+    /// Moves a group on if a limit now keeps it from the tier that it was met in. One that belongs
+    /// in a better tier is served where it is, since the walk has left that tier behind.
+    pub(super) fn is_gated(&mut self, group: GroupKey, tier: Tier) -> bool {
+        let is_gated = self.verdict(group).0.is_none_or(|belongs| belongs > tier);
+        if is_gated {
+            self.regate(group);
+        }
+        is_gated
     }
 
     /// Gives a batch's next job room if there is any, and otherwise perhaps a reservation.
@@ -124,7 +148,8 @@ impl Engine {
                 if matches!(miss, Miss::NoRoom) {
                     self.shapes.mark_failed(self.backlog[batch].shape, self.upkeep.round);
                 }
-                match self.is_reserving().then(|| self.reserve(batch)).flatten() {
+                let may_reserve = self.is_reserving() && !self.tree[self.backlog[batch].app].nice;
+                match may_reserve.then(|| self.reserve(batch)).flatten() {
                     Some(decision) => decision,
                     None => return Served::No,
                 }
@@ -142,8 +167,8 @@ impl Engine {
     }
 
     fn find_room(&mut self, batch: BatchId) -> Result<Decision, Miss> {
-        let (app, shape) = (self.backlog[batch].app, self.backlog[batch].shape);
-        let headroom = self.headroom_to_start(app, &Resources::default());
+        let GroupKey { app, shape, badge } = self.backlog[batch].group();
+        let headroom = self.headroom_to_start(app, badge, &Resources::default());
         if !headroom.admits(&self.shapes[shape].least)
             || !self.admits_protected(app, &self.shapes[shape])
         {
@@ -153,22 +178,34 @@ impl Engine {
             return Err(Miss::NoRoom);
         }
         self.plan_reservations();
+        let job = self.backlog[batch].next_job();
+        let (parts, lender) = self.find_parts(job, app, &self.shapes[shape], &headroom)?;
+        Ok(Decision { batch, parts, means: Means::Start, lender })
+    }
 
-        let shape = &self.shapes[shape];
+    /// Room for a job now, and the holder of the reservation from which it would be a loan.
+    pub(crate) fn find_parts(
+        &self,
+        job: JobId,
+        app: MemberId,
+        shape: &Shape,
+        headroom: &Ceiling,
+    ) -> Result<(Parts, Option<JobId>), Miss> {
         let end = self.planned_end(shape);
         let lenders = self.reservations.holders().filter(|_| self.may_borrow(shape));
         let mut capped = false;
         for lender in [None].into_iter().chain(lenders.map(Some)) {
             let accept = |node, need: &Resources| {
-                self.reservations.delayed(node, need, end).all(|it| Some(it.holder) == lender)
+                let mut delayed = self.reservations.delayed(node, need, end);
+                delayed.all(|it| Some(it.holder) == lender || it.holder == job)
             };
-            let found = self.cluster.search(shape, Horizon::Now, &headroom, accept);
+            let found = self.cluster.search(shape, Horizon::Now, headroom, accept);
             capped |= found.capped;
             if found.parts.len() == shape.request.nodes as usize {
-                if lender.is_some() && self.allocations.is_spared(self.backlog[batch].next_job()) {
+                if lender.is_some() && !self.could_be_called_in(job, app) {
                     return Err(Miss::MayNotBorrow);
                 }
-                return Ok(Decision { batch, parts: found.parts, means: Means::Start, lender });
+                return Ok((found.parts, lender));
             }
         }
         Err(if capped { Miss::Limited } else { Miss::NoRoom })
@@ -177,8 +214,14 @@ impl Engine {
     /// A loan ends in an eviction, so it is not for protected jobs, nor where nothing is evicted.
     pub(super) fn may_borrow(&self, shape: &Shape) -> bool {
         let request = &shape.request;
-        let evicts = self.policy.reclaim.after.is_some() && !self.upkeep.plain_fifo;
+        let evicts = self.resolved.evicts && !self.resolved.plain;
         request.time_limit.is_none() && !request.protected && evicts
+    }
+
+    /// The same, of what is particular to one job.
+    pub(super) fn could_be_called_in(&self, job: JobId, app: MemberId) -> bool {
+        self.tree[app].reclaim.ripe_at().is_some_and(|age| age.is_zero())
+            && !self.allocations.is_spared(job)
     }
 
     /// False only if a search would fail.

@@ -2,15 +2,16 @@
 //!
 //! Nothing is evicted until the claimant is shown, on paper, to fit on real nodes.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::claimant::Claimant;
 use super::donors::Donors;
 use super::draft::{Draft, Lessons};
 use crate::allocation::Phase;
-use crate::backlog::BatchId;
+use crate::backlog::{BatchId, GroupKey};
 use crate::engine::{Effect, Engine};
-use crate::order::{Rank, Sieve, Stop};
+use crate::order::{Rank, Sieve, Stop, Tier};
 use crate::resources::ResourceSet;
 use crate::shapes::ShapeId;
 use crate::time::Time;
@@ -18,6 +19,19 @@ use crate::tree::{ROOT, Role, Tree};
 
 /// What a cycle places or claims may justify further claims. They are looked for this much later.
 const SECOND_LOOK: Duration = Duration::from_secs(1);
+
+/// What reclaim can do for a job that lacks room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outlook {
+    /// Nothing, since the policy evicts nothing for it.
+    Off,
+    /// Nothing, since the job would take an owner past its due.
+    BeyondDue,
+    /// It is within its due, and may have jobs evicted after this much more waiting.
+    After(Duration),
+    /// It is within its due and has waited, but no evictions that are allowed would make room.
+    NoVictims,
+}
 
 /// Passes over apps that are not under their dues.
 struct Content<'a>(&'a Tree);
@@ -36,9 +50,9 @@ impl Sieve for Content<'_> {
 impl Engine {
     /// Returns whether anyone's standing has changed.
     pub(super) fn reclaim(&mut self) -> bool {
-        if self.tree[ROOT].due.rationed {
+        if self.resolved.evicts && self.tree[ROOT].due.rationed {
             self.wake_if_history_matters();
-            self.order.begin_walk();
+            self.sequence.begin_walk();
             if self.next_claimant().is_some() {
                 let expiring = self.count_on_expiring_jobs();
                 self.count_just_placed();
@@ -53,16 +67,16 @@ impl Engine {
         let mut donors = Donors::new(self);
         let mut lessons = Lessons::default();
         let (mut claimed, mut failed) = (false, false);
-        self.order.begin_walk();
+        self.sequence.begin_walk();
         while let Some((stop, batch)) = self.next_claimant() {
             let mut plan =
                 |borrows| Draft::new(self, batch, borrows).plan(&mut donors, &mut lessons);
-            let shape = &self.shapes[stop.shape];
+            let shape = &self.shapes[stop.group.shape];
             let larger = |held: ShapeId| !shape.least.covers(&self.shapes[held].least);
             let may_borrow = || {
                 self.may_borrow(shape)
                     && self.reservations.shapes().any(larger)
-                    && !self.allocations.is_spared(self.backlog[batch].next_job())
+                    && self.could_be_called_in(self.backlog[batch].next_job(), stop.group.app)
             };
             match plan(false).or_else(|| may_borrow().then(|| plan(true))?) {
                 Some(decision) => {
@@ -70,7 +84,7 @@ impl Engine {
                     claimed = true;
                 }
                 None => {
-                    self.order.pass(stop);
+                    self.sequence.pass(stop);
                     failed = true;
                 }
             }
@@ -78,29 +92,67 @@ impl Engine {
         if claimed || (failed && !self.upkeep.just_placed.is_empty()) {
             self.wake_at(self.now + SECOND_LOOK);
         }
+        if failed {
+            self.wake_at(self.next_ripening().unwrap_or(Time::NEVER));
+        }
         claimed
+    }
+
+    /// When the next job will have had its minimum run time.
+    fn next_ripening(&self) -> Option<Time> {
+        let evictable = self.allocations.evictable.iter().filter(|_| self.resolved.has_min_runtime);
+        let times = evictable.filter_map(|(&(app, _), jobs)| {
+            let age = self.tree[app].reclaim.ripe_at()?;
+            let times = jobs.iter().map(|&(Reverse(started), ..)| started + age);
+            times.take_while(|&time| time > self.now).last()
+        });
+        times.min()
     }
 
     /// The next job in order that has waited long enough, and would stay within its due.
     fn next_claimant(&mut self) -> Option<(Stop, BatchId)> {
-        let after = self.policy.reclaim.after?;
         loop {
-            let stop = self.order.next(&Content(&self.tree))?;
-            let shape = &self.shapes[stop.shape];
-            if shape.most > 0
-                && self.admits_protected(stop.app, shape)
-                && Claimant::new(self, stop.app, shape.kind, shape.least.clone()).is_some()
+            let stop = self.sequence.next(self, Tier::Regular, &Content(&self.tree))?;
+            if self.is_gated(stop.group, Tier::Regular) {
+                continue;
+            }
+            let GroupKey { app, shape, .. } = stop.group;
+            let shape = &self.shapes[shape];
+            if let Some(after) = self.tree[app].reclaim.after
+                && shape.most > 0
+                && self.admits_protected(app, shape)
+                && Claimant::new(self, app, shape.kind, shape.least.clone()).is_some()
             {
-                let id = self.backlog.first_of(stop.app, stop.shape);
-                let setbacks = self.allocations.setbacks.get(&self.backlog[id].next_job());
-                let since =
-                    setbacks.map_or(Time::ZERO, |it| it.requeued).max(self.backlog[id].ready);
+                let id = self.backlog.first_of(stop.group);
+                let since = self.waiting_since(id);
                 if since + after <= self.now {
                     return Some((stop, id));
                 }
                 self.wake_at(since + after);
             }
-            self.order.pass(stop);
+            self.sequence.pass(stop);
+        }
+    }
+
+    fn waiting_since(&self, batch: BatchId) -> Time {
+        let setbacks = self.allocations.setbacks.get(&self.backlog[batch].next_job());
+        setbacks.map_or(Time::ZERO, |it| it.requeued).max(self.backlog[batch].ready)
+    }
+
+    /// For a batch that is on offer.
+    pub(crate) fn outlook(&self, batch: BatchId) -> Outlook {
+        let (app, shape) = (self.backlog[batch].app, &self.shapes[self.backlog[batch].shape]);
+        let mut owners = self.tree.ancestors(app).skip(1).map(|id| &self.tree[id]);
+        let acts = owners.any(|it| it.reclaim.acts_under(it.order)) && !self.tree[app].nice;
+        match self.tree[app].reclaim.after.filter(|_| acts) {
+            None => Outlook::Off,
+            Some(_) if Claimant::new(self, app, shape.kind, shape.least.clone()).is_none() => {
+                Outlook::BeyondDue
+            }
+            Some(after) if self.waiting_since(batch) + after > self.now => {
+                Outlook::After(self.waiting_since(batch) + after - self.now)
+            }
+            Some(_) => Outlook::NoVictims,
         }
     }
 

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::paper::Paper;
 use super::{Decision, Means};
 use crate::allocation::{Part, Parts, Phase, total_of};
-use crate::backlog::BatchId;
+use crate::backlog::{BatchId, GroupKey};
 use crate::cluster::{Cluster, NodeId, Term};
 use crate::engine::Engine;
 use crate::job::JobId;
@@ -139,7 +139,7 @@ impl Engine {
             start: None,
             nodes: Vec::new(),
         });
-        if !self.allocations.loans.contains_key(&holder) || self.policy.reclaim.after.is_none() {
+        if !self.allocations.loans.contains_key(&holder) || !self.resolved.evicts {
             return None;
         }
         self.plan_reservations();
@@ -150,28 +150,27 @@ impl Engine {
         reservation.start.filter(|&start| start <= self.now)?;
         let shape = &self.shapes[reservation.shape];
         let borrowers = self.allocations.loans[&reservation.holder].iter().copied();
-        let borrowers =
-            borrowers.filter(|job| self.allocations.by_job[job].phase == Phase::Running);
+        let borrowers = borrowers.filter(|job| {
+            let borrower = &self.allocations.by_job[job];
+            borrower.phase == Phase::Running && self.is_ripe(borrower.app, borrower.started)
+        });
         let mut paper = Paper::new(self);
         borrowers.sorted_by_key(|&job| self.loss(job)).for_each(|job| paper.take(job));
         let fit = |paper: &Paper, node| {
-            self.cluster.fit(
-                shape,
-                node,
-                &paper.room_with_victims(node, &self.cluster[node].room_soon),
-            )
+            let room = paper.room_with_victims(node, &self.cluster[node].room_soon);
+            self.cluster.fit_beside(shape, node, &room, |_, job| paper.stays(job))
         };
         let parts = reservation.nodes.iter().map(|&node| Some(Part::new(node, fit(&paper, node)?)));
         let parts: Parts = parts.collect::<Option<_>>()?;
-        let app = self.backlog[batch].app;
-        if paper.broken_cap(app, &total_of(&parts)).is_some() {
+        let (GroupKey { app, badge, .. }, total) = (self.backlog[batch].group(), total_of(&parts));
+        if paper.broken_cap(app, &total).is_some() || !self.accounts_admit(badge, &total) {
             return None;
         }
         paper.drop_spare_victims(app, &parts, |paper, node| fit(paper, node).is_some());
         Some(Decision { batch, parts, means: Means::CallIn(paper.victims), lender: None })
     }
 
-    pub(super) fn plan_reservations(&mut self) {
+    pub(crate) fn plan_reservations(&mut self) {
         while let Some(reservation) = self.reservations.current.get(self.reservations.planned) {
             let bookings = self.plan(reservation);
             let start = bookings.first().map(|(_, booking)| booking.start);
@@ -195,8 +194,11 @@ impl Engine {
         let shape = &self.shapes[shape_id];
         let ready_at = |node: NodeId| {
             let mut rooms = self.rooms_to_come(node, holder);
-            let (time, _) =
-                rooms.find(|(_, room)| self.cluster.fit(shape, node, room).is_some())?;
+            let (time, _) = rooms.find(|(time, room)| {
+                self.cluster
+                    .fit_beside(shape, node, room, |term, _| term.end(self.now) > *time)
+                    .is_some()
+            })?;
             // Among equals, stay where room has been gathering.
             Some((time, self.reservations.former_nodes.binary_search(&node).is_err(), node))
         };
@@ -214,6 +216,9 @@ impl Engine {
             let (_, room) = by_then.last().expect("the first room is the present one");
             let class = self.cluster.class_of(node);
             let need = class.need(&shape.ask);
+            let room = room.minus(
+                &self.cluster.withheld(node, &shape.ask, |term, _| term.end(self.now) > start),
+            );
             let slack =
                 room.minus(&class.room_required(&shape.ask, &need, room.get(ResourceId::GPU)));
             (node, Booking { holder, shape: shape_id, start, end, need, slack })
@@ -238,9 +243,7 @@ impl Engine {
         }
         nodes.sort_unstable();
         nodes.dedup();
-        nodes.retain(|&node| {
-            self.cluster.fit(shape, node, &self.cluster.class_of(node).capacity).is_some()
-        });
+        nodes.retain(|&node| self.cluster.could_host(shape, node));
         nodes.into_iter()
     }
 
@@ -265,8 +268,9 @@ impl Engine {
         let bookings = bookings.map(|it| (it.end, &it.need));
         bookings.clone().for_each(|(_, need)| used += need);
         let claims = node.claimants.iter().map(|(job, need)| {
-            let limit = self.shapes[self.allocations.by_job[job].shape].request.time_limit;
-            let start = self.now + self.policy.reclaim.grace;
+            let claim = &self.allocations.by_job[job];
+            let limit = self.shapes[claim.shape].request.time_limit;
+            let start = self.now + self.tree[claim.app].reclaim.grace;
             (if lent(*job) { start } else { Term::new(start, limit).end(start) }, need)
         });
         let expected = bookings.chain(claims).sorted_by_key(|&(end, _)| end);

@@ -1,4 +1,4 @@
-//! Keeps what is derived from the whole tree (limits, usage and dues) as fresh as it must be.
+//! Keeps what is derived from the whole tree (usage, keys and dues) as fresh as it must be.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,13 +7,14 @@ use rustc_hash::FxHashMap;
 
 use crate::dues::{Due, Weights};
 use crate::engine::Engine;
-use crate::history::{self, faded};
-use crate::limits::Limits;
-use crate::order::Order;
-use crate::policy::{Measure, UsageBase};
-use crate::resources::{Ceiling, Fluid, ResourceId, Resources};
+use crate::history;
+use crate::policy::{Factor, Policy};
+use crate::resources::Resources;
 use crate::time::Time;
-use crate::tree::{MemberId, ROOT, Scale};
+use crate::tree::{MemberId, ROOT};
+
+/// How often the keys of an order that compares jobs are worked out again.
+const KEY_PERIOD: Duration = Duration::from_secs(60);
 
 /// Dues cost time in proportion to the tree. Up to this many active members they are worked out
 /// in every cycle; beyond it, only as often as changes or time pay for.
@@ -25,24 +26,20 @@ const GREATEST_STALENESS: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Upkeep {
     /// Something has happened since the last cycle.
-    pub(super) changed: bool,
+    pub(crate) changed: bool,
     pub(super) wakeup: Time,
     pub(super) last_cycle: Option<Time>,
     pub(super) paused: bool,
-    /// The nodes or the policy have changed since limits were last resolved.
-    unsettled: bool,
-    pub(crate) limits: Limits,
-    pub(crate) limits_with_every_node: Limits,
-    pub(crate) max_protected: Ceiling,
-    /// Every job waits its turn, so nothing ages, is lent or is reclaimed, and dues are not needed.
-    pub(super) plain_fifo: bool,
     next_usage_refresh: Time,
+    /// The moment for which jobs' keys are worked out.
+    pub(crate) keyed_at: Time,
+    pub(crate) keys_are_void: bool,
     /// History scales down some weight.
     penalised: bool,
     dues_at: Time,
     changes_since_dues: usize,
     /// Every rank may be wrong, so dues cannot wait.
-    ranks_are_void: bool,
+    pub(crate) ranks_are_void: bool,
     /// Counts walks of placement, to stamp what holds for only one.
     pub(super) round: u64,
     /// Which app has reclaimed from which since work last arrived or ended. With several
@@ -53,20 +50,22 @@ pub(crate) struct Upkeep {
 }
 
 impl Upkeep {
-    pub(crate) fn unsettle(&mut self) {
-        (self.unsettled, self.changed) = (true, true);
-        self.reclaimed.clear();
+    pub(crate) fn refresh_usage_now(&mut self) {
+        (self.next_usage_refresh, self.changed) = (Time::ZERO, true);
+    }
+
+    /// A new account knows nothing of its usage, nor a new user of their rank, until a refresh.
+    pub(crate) fn note_new_credentials(&mut self, policy: &Policy) {
+        if policy.priority.uses(|it| matches!(it, Factor::Shortfall(_) | Factor::TreeRank)) {
+            self.refresh_usage_now();
+        }
     }
 }
 
 impl Engine {
     pub(crate) fn advance(&mut self, now: Time) {
         if now > self.now {
-            self.capacity_meter.advance(now, &self.cluster.capacity, self.policy.half_life);
-            self.unrecorded = match self.policy.half_life {
-                Some(half_life) => self.unrecorded * (1.0 - faded(now - self.now, half_life)),
-                None => 1.0,
-            };
+            self.records.advance(now, &self.cluster.capacity, self.policy.fading);
             self.now = now;
         }
     }
@@ -81,80 +80,13 @@ impl Engine {
         let active =
             !self.tree[app].holdings.is_empty() || self.backlog.groups_of(app).next().is_some();
         for id in self.tree.set_active(app, active) {
-            let (usage, turn) =
-                (self.usage_of(id, &self.full_history()), self.tree.next_turn(self.now));
+            self.read_usage_of(id, &self.full_history());
+            let turn = self.tree.next_turn(self.now);
             let member = &mut self.tree[id];
-            (member.usage, member.turn, member.weight_with_history) = (usage, turn, member.weight);
+            (member.turn, member.weight_with_history) = (turn, member.weight);
             member.active_since = self.now;
             (member.due, member.due_with_history) = (Due::default(), Due::default());
         }
-    }
-
-    /// Brings limits, shapes and the measure into line with the nodes and the policy.
-    pub(crate) fn settle(&mut self) {
-        let capacity = self.cluster.capacity.fluid();
-        if std::mem::take(&mut self.upkeep.unsettled) || capacity != self.tree.scale.capacity {
-            self.resolve_limits();
-            self.shapes.refit(&self.cluster);
-            self.abandon_claims_past_maximums();
-            self.upkeep.ranks_are_void = true;
-        }
-        let catalog = &self.cluster.catalog;
-        let measurable = capacity.kind() - (catalog.gpu_models - self.shapes.insisted_models());
-        let measured = match &self.policy.measure {
-            Measure::Dominant => None,
-            Measure::Resource(name) => catalog.find(name).filter(|&it| capacity.get(it) > 0.0),
-        };
-        let measured = measured.map_or(measurable, |resource| [resource].into_iter().collect());
-        let former = (self.tree.scale.measured, self.tree.scale.measurable);
-        self.upkeep.ranks_are_void |= (measured, measurable) != former;
-        self.tree.scale = Scale { capacity, measured, measurable };
-    }
-
-    fn resolve_limits(&mut self) {
-        let catalog = &self.cluster.catalog;
-        let mut every_node = Resources::default();
-        for (_, class) in self.cluster.classes.iter() {
-            every_node += &class.capacity.times(class.nodes);
-        }
-        let limits = self.policy.limits(&catalog.named(&self.cluster.capacity));
-        self.tree.configure(&self.policy, &limits, catalog);
-        if self.tree.set_orders(ROOT, &self.policy) {
-            self.order = Order::default();
-            for (&(app, shape), group) in &self.backlog.groups {
-                let first = group.place(self.tree.line_of(app).is_some());
-                self.order.shift(&self.tree, (app, shape, self.shapes[shape].kind), None, first);
-            }
-        }
-        self.upkeep.plain_fifo = self.policy.is_plain_fifo();
-        self.upkeep.max_protected = catalog.dense(&limits.max_protected);
-        self.upkeep.limits = limits;
-        self.upkeep.limits_with_every_node = self.policy.limits(&catalog.named(&every_node));
-    }
-
-    /// Decayed capacity, as if the cluster had been this size since long before records began.
-    /// Against this, a minute's use of a new cluster is next to nothing.
-    fn full_history(&self) -> Fluid {
-        let mut base = self.cluster.capacity.fluid().scaled(self.unrecorded);
-        base += &self.recorded_history();
-        base
-    }
-
-    /// What usage is a fraction of, since records began.
-    pub(crate) fn recorded_history(&self) -> Fluid {
-        let root = &self.tree[ROOT];
-        match self.policy.usage_base {
-            UsageBase::Capacity => self.capacity_meter.average.clone(),
-            UsageBase::Delivered => root.meter.reading(self.now, &root.held, self.policy.half_life),
-        }
-    }
-
-    /// The largest fraction of `capacity` that a member's decayed holdings come to.
-    pub(crate) fn usage_of(&self, id: MemberId, capacity: &Fluid) -> f64 {
-        let member = &self.tree[id];
-        let used = member.meter.reading(self.now, &member.held, self.policy.half_life);
-        let measured = self.tree.scale.measured & capacity.kind();
-        measured.iter().map(|it: ResourceId| used.get(it) / capacity.get(it)).fold(0.0, f64::max)
     }
 
     pub(super) fn refresh_usage(&mut self) {
@@ -162,18 +94,24 @@ impl Engine {
         if self.now < self.upkeep.next_usage_refresh || self.tree.scale.measured.is_empty() {
             return;
         }
-        self.upkeep.next_usage_refresh = self.now + history::refresh_period(self.policy.half_life);
-        let capacity = self.full_history();
-        for id in self.tree.members.ids() {
-            self.tree[id].usage = self.usage_of(id, &capacity);
+        self.upkeep.next_usage_refresh = self.now + self.policy.fading.refresh_period();
+        self.review_made_queues();
+        self.settle();
+        self.read_usage();
+        (self.upkeep.ranks_are_void, self.upkeep.keys_are_void) = (true, true);
+    }
+
+    pub(super) fn refresh_keys(&mut self) {
+        let is_due = self.upkeep.keys_are_void || self.now >= self.upkeep.keyed_at + KEY_PERIOD;
+        if is_due && self.resolved.rekeys {
+            (self.upkeep.keyed_at, self.upkeep.keys_are_void) = (self.now, false);
+            self.reseat_all();
         }
-        self.tree.prune(ROOT);
-        self.upkeep.ranks_are_void = true;
     }
 
     /// Returns whether dues now reflect every change, as reclaim needs them to.
     pub(super) fn refresh_dues(&mut self) -> bool {
-        if self.order.is_empty() || self.upkeep.plain_fifo {
+        if self.sequence.is_empty() || self.resolved.plain {
             return false;
         }
         let members = self.tree.active_members;
@@ -200,7 +138,7 @@ impl Engine {
             self.tree[id].kept_idle =
                 self.unlent_below(id, &|id, it| self.tree[id].standing.get(it));
             self.tree[id].due_with_history = due;
-            self.order.rerank(&self.tree, id);
+            self.sequence.rerank(&self.tree, id);
         }
         self.upkeep.dues_at = self.now;
         (self.upkeep.changes_since_dues, self.upkeep.ranks_are_void) = (0, false);
@@ -223,7 +161,7 @@ impl Engine {
             self.tree[id].weight_with_history = member.weight / penalty;
             self.tree[id].next_jobs.clear();
             if penalty > 1.0 {
-                self.tree[id].next_jobs.extend(self.order.next_jobs(id, &self.shapes));
+                self.tree[id].next_jobs.extend(self.sequence.next_jobs(id, &self.shapes));
             }
             penalised |= self.weigh_history(id, entitlement) || penalty > 1.0;
         }

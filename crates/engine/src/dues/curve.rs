@@ -1,7 +1,7 @@
 //! What a subtree would hold at each level of a progressive fill.
 
 use crate::resources::{Fluid, ResourceId};
-use crate::tree::Scale;
+use crate::scale::Scale;
 
 /// A trace of every resource is added to the share, so that the level rises whenever any amount
 /// does. A level then names one point of a curve.
@@ -107,9 +107,9 @@ impl Curve {
 /// How far from `start` to `end` the dominant resource changes, each time that it does.
 fn bends(scale: &Scale, start: &Fluid, end: &Fluid) -> impl Iterator<Item = f64> {
     let lines = move || {
-        scale.measured.iter().map(move |resource| {
-            let height = scale.fraction(resource, start.get(resource));
-            (height, scale.fraction(resource, end.get(resource)) - height)
+        scale.rivals().iter().map(move |resource| {
+            let height = scale.share_alone(resource, start.get(resource));
+            (height, scale.share_alone(resource, end.get(resource)) - height)
         })
     };
     let mut top = lines().fold((0.0, 0.0), |top, line| if line > top { line } else { top });

@@ -6,7 +6,7 @@
 
 use super::curve::{Curve, Point};
 use crate::resources::{Fluid, ResourceId, ResourceSet};
-use crate::tree::Scale;
+use crate::scale::Scale;
 
 pub(super) type Bounds = Vec<(ResourceId, f64)>;
 
@@ -15,6 +15,7 @@ pub(super) type Bounds = Vec<(ResourceId, f64)>;
 #[derive(Debug)]
 pub(super) struct Stream {
     kind: ResourceSet,
+    nice: bool,
     held: Fluid,
     demand: Fluid,
     floor: f64,
@@ -26,9 +27,9 @@ pub(super) struct Stream {
 const SATISFIED: f64 = 2.0;
 
 impl Stream {
-    pub(super) fn new(kind: ResourceSet, held: Fluid, mut demand: Fluid) -> Self {
+    pub(super) fn new(kind: ResourceSet, nice: bool, held: Fluid, mut demand: Fluid) -> Self {
         demand += &held;
-        Self { kind, held, demand, floor: 0.0, ceiling: SATISFIED, frozen_at_depth: None }
+        Self { kind, nice, held, demand, floor: 0.0, ceiling: SATISFIED, frozen_at_depth: None }
     }
 
     fn at(&self, progress: f64) -> Fluid {
@@ -62,7 +63,8 @@ impl Stream {
 pub(super) struct Branch {
     pub(super) weight: f64,
     pub(super) guarantee: Bounds,
-    pub(super) lends: bool,
+    /// The part of the guarantee that is not lent.
+    pub(super) kept: Fluid,
     /// What those of its children that have no branch keep idle.
     pub(super) unlent: Fluid,
     pub(super) max: Bounds,
@@ -87,12 +89,29 @@ impl Branch {
         self.grant_guarantees(scale);
         // Work that adds nothing to anyone's share would rise at no cost, and take all the rest.
         if scale.measured != scale.measurable {
-            self.reset(&|kind| !(kind & scale.measured).is_empty());
-            self.settle(scale, 0, &[]);
-            self.for_each_stream(&mut |stream| stream.floor = stream.ceiling);
+            self.raise_floors(scale, &[], &|it| !it.nice && !(it.kind & scale.measured).is_empty());
+        }
+        if self.has(&|stream| stream.nice) {
+            self.raise_floors(scale, &[], &|stream| !stream.nice);
         }
         self.reset(&|_| true);
         self.settle(scale, 0, &[]);
+    }
+
+    /// Fills with some of the streams, which then keep what they got whatever the others want.
+    fn raise_floors(
+        &mut self,
+        scale: &Scale,
+        bounds: &[(ResourceId, f64)],
+        rises: &dyn Fn(&Stream) -> bool,
+    ) {
+        self.reset(rises);
+        self.settle(scale, 0, bounds);
+        self.for_each_stream(&mut |stream| stream.floor = stream.ceiling);
+    }
+
+    fn has(&self, wanted: &dyn Fn(&Stream) -> bool) -> bool {
+        self.stream.iter().any(wanted) || self.children.iter().any(|child| child.has(wanted))
     }
 
     /// Everything that its streams ask for.
@@ -117,8 +136,8 @@ impl Branch {
         self.children.iter_mut().for_each(|child| unlent += &child.withhold_unlent());
         self.max.iter_mut().for_each(|(it, max)| *max = (*max - unlent.get(*it)).max(0.0));
         let within = unlent.clone();
-        for &(it, guarantee) in self.guarantee.iter().filter(|_| !self.lends) {
-            unlent.set(it, within.get(it).max(guarantee - self.most_wanted(it)));
+        for (it, kept) in self.kept.iter() {
+            unlent.set(it, within.get(it).max(kept - self.most_wanted(it)));
         }
         self.guarantee
             .iter_mut()
@@ -136,17 +155,17 @@ impl Branch {
         for (bounds, excluded) in [(scarce, ResourceSet::default()), (common, scarce_set)] {
             let included: ResourceSet = bounds.iter().map(|&(resource, _)| resource).collect();
             if !included.is_empty() {
-                self.reset(&|kind| !(kind & included).is_empty() && (kind & excluded).is_empty());
-                self.settle(scale, 0, &bounds);
-                self.for_each_stream(&mut |stream| stream.floor = stream.ceiling);
+                self.raise_floors(scale, &bounds, &|it| {
+                    !it.nice && !(it.kind & included).is_empty() && (it.kind & excluded).is_empty()
+                });
             }
         }
     }
 
-    /// Lets the streams of some kinds rise without limit, and pins the others to their floors.
-    fn reset(&mut self, rises: &dyn Fn(ResourceSet) -> bool) {
+    /// Lets some streams rise without limit, and pins the others to their floors.
+    fn reset(&mut self, rises: &dyn Fn(&Stream) -> bool) {
         self.for_each_stream(&mut |stream| {
-            let rises = rises(stream.kind);
+            let rises = rises(stream);
             stream.ceiling = if rises { SATISFIED } else { stream.floor };
             stream.frozen_at_depth = (!rises).then_some(0);
         });

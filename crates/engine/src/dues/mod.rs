@@ -5,11 +5,15 @@ mod fill;
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashMap;
+
 use self::fill::{Bounds, Branch, Stream};
+use crate::accounts::AccountId;
+use crate::backlog::{Group, GroupKey};
 use crate::engine::Engine;
 use crate::resources::{Fluid, MILLICPUS_PER_CPU, ResourceId, ResourceSet, Resources};
-use crate::shapes::Shape;
-use crate::tree::{Member, MemberId, ROOT, Role, Scale};
+use crate::scale::Scale;
+use crate::tree::{Member, MemberId, ROOT, Role};
 
 /// The default, for a member that arrived since dues were last worked out, is "under its due".
 #[derive(Clone, Debug, Default)]
@@ -20,6 +24,9 @@ pub(crate) struct Due {
     /// Its due is less than its demand.
     pub(crate) rationed: bool,
 }
+
+/// For each limited account, how many times over the jobs on offer would fill what it has left.
+type Pressure = FxHashMap<AccountId, f64>;
 
 pub(crate) type Dues = Vec<(MemberId, Due)>;
 
@@ -43,7 +50,7 @@ impl Due {
     /// resource of `kind`. Memory stretches with them, or the rounding would be of no use.
     pub(crate) fn covers(&self, held: &Resources, kind: ResourceSet, scale: &Scale) -> bool {
         let rounded = |resource: ResourceId| {
-            let unit = if resource == ResourceId::CPU { MILLICPUS_PER_CPU as f64 } else { 1.0 };
+            let unit = if scale.cpus.contains(resource) { MILLICPUS_PER_CPU as f64 } else { 1.0 };
             ((self.amounts.get(resource) - scale.tolerance(resource)) / unit).ceil() * unit
         };
         let contended = kind & self.contended;
@@ -86,7 +93,7 @@ impl Weights {
 impl Engine {
     /// The due of every member that holds or wants something.
     pub(crate) fn dues(&self, weights: Weights) -> Dues {
-        let mut root = self.branch(ROOT, weights);
+        let mut root = self.branch(ROOT, weights, &self.pressure());
         root.max = self.room_to_divide(root.most_wanted(ResourceId::GPU));
         root.withhold_unlent();
         root.fill(&self.tree.scale);
@@ -108,11 +115,11 @@ impl Engine {
         capacity.iter().map(|(resource, amount)| (resource, amount - withheld(resource))).collect()
     }
 
-    fn branch(&self, id: MemberId, weights: Weights) -> Branch {
+    fn branch(&self, id: MemberId, weights: Weights, pressure: &Pressure) -> Branch {
         let member = &self.tree[id];
         let children = match member.role {
-            Role::App => self.streams(id).map(Branch::of_stream).collect(),
-            _ => member.active.iter().map(|&child| self.branch(child, weights)).collect(),
+            Role::App => self.streams(id, pressure).map(Branch::of_stream).collect(),
+            _ => member.active.iter().map(|&child| self.branch(child, weights, pressure)).collect(),
         };
         let guarantee = member.guarantee.fluid().iter().collect();
         let max = member.max.iter().map(|(resource, bound)| (resource, bound as f64)).collect();
@@ -120,31 +127,54 @@ impl Engine {
         for &idle in member.keepers.difference(&member.active) {
             branch.unlent += &self.unlent(idle, &|_, _| 0).fluid();
         }
-        branch.lends = member.lends;
+        branch.kept = member.kept.fluid();
         branch
     }
 
-    fn streams(&self, app: MemberId) -> impl Iterator<Item = Stream> {
+    fn streams(&self, app: MemberId, pressure: &Pressure) -> impl Iterator<Item = Stream> {
         let mut by_kind = BTreeMap::<ResourceSet, (Fluid, Fluid)>::new();
         for (kind, held) in &self.tree[app].holdings {
             by_kind.entry(*kind).or_default().0 = held.fluid();
         }
-        for group in self.backlog.groups_of(app) {
-            let shape = &self.shapes[group.shape];
-            let could_run = group.offered.min(self.most_that_could_run(app, shape));
-            by_kind.entry(shape.kind).or_default().1 += &shape.typical.scaled(could_run as f64);
+        for (key, group) in self.backlog.groups_of(app) {
+            let shape = &self.shapes[key.shape];
+            let accounts = self.accounts[key.badge].limited.iter();
+            let excess =
+                accounts.filter_map(|it| pressure.get(it)).fold(1.0, |most, &it| it.max(most));
+            let could_run = self.most_that_could_run(key, group) as f64 / excess;
+            by_kind.entry(shape.kind).or_default().1 += &shape.typical.scaled(could_run);
         }
-        by_kind.into_iter().map(|(kind, (held, waiting))| Stream::new(kind, held, waiting))
+        let nice = self.tree[app].nice;
+        by_kind
+            .into_iter()
+            .map(move |(kind, (held, waiting))| Stream::new(kind, nice, held, waiting))
     }
 
-    /// Demand that could never be met would take due from those who can use it.
-    fn most_that_could_run(&self, app: MemberId, shape: &Shape) -> u64 {
+    /// Demand that could not be met would take due from those who can use it.
+    fn most_that_could_run(&self, GroupKey { app, shape, badge }: GroupKey, group: &Group) -> u64 {
+        let shape = &self.shapes[shape];
         let too_large = self.tree.ancestors(app).any(|it| !self.tree[it].max.admits(&shape.least));
-        match () {
-            () if too_large => 0,
-            () if shape.request.protected => shape.most.min(self.protected_places(app, shape)),
-            () => shape.most,
+        if too_large || self.maintenance_in_the_way(&shape.request).is_some() {
+            return 0;
         }
+        let accounts = self.accounts[badge].limited.iter().map(|&id| &self.accounts[id]);
+        let protected = shape.request.protected.then(|| self.protected_places(app, shape));
+        let places = accounts.map(|account| account.places(&shape.least)).chain(protected);
+        places.fold(group.offered.min(shape.most), u64::min)
+    }
+
+    fn pressure(&self) -> Pressure {
+        let mut pressure = Pressure::default();
+        for (&key, group) in &self.backlog.groups {
+            let limited = &self.accounts[key.badge].limited;
+            let could_run =
+                if limited.is_empty() { 0 } else { self.most_that_could_run(key, group) };
+            for &id in limited.iter().filter(|_| could_run > 0) {
+                let places = self.accounts[id].places(&self.shapes[key.shape].least);
+                *pressure.entry(id).or_default() += could_run as f64 / places as f64;
+            }
+        }
+        pressure
     }
 
     fn read_dues(&self, id: MemberId, branch: &Branch, above: ResourceSet, dues: &mut Dues) {

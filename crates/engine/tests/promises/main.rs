@@ -1,16 +1,21 @@
 //! The promises of docs/sharing.md, on random trees, nodes and jobs.
 //!
 //! Each property runs a fixed list of cases, so a failure names its case and comes back every
-//! time. `PROMISE_CASES=100000` runs more. After every cycle the engine also audits its indexes.
+//! time. `PROMISE_CASES=100000` runs more, and `PROMISE_CASE=7` one. After every cycle the engine
+//! also audits its indexes.
 
+mod limits;
 mod oracle;
+mod why;
 mod world;
 
+use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use apportion_engine::{
-    JobId, JobRange, NodeSpec, Owner, Policy, Queue, Request, Role, Share, Time, Wait,
+    Fading, JobId, JobRange, NodeSpec, Owner, Policy, Queue, Request, Role, Share, Time, Wait,
+    Weight,
 };
 use fastrand::Rng;
 
@@ -22,13 +27,18 @@ use crate::world::{
 const ONCE_FAILED: [u64; 9] = [118, 455, 711, 782, 787, 1065, 1125, 2599, 5595];
 
 fn for_each_case(property: impl Fn(&mut Rng)) {
-    let cases = std::env::var("PROMISE_CASES").map_or(100, |count| count.parse().unwrap());
-    for case in (0..cases).chain(ONCE_FAILED) {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    let cases = (0..number("PROMISE_CASES").unwrap_or(100)).chain(ONCE_FAILED);
+    for case in number("PROMISE_CASE").map_or_else(|| cases.collect(), |only| vec![only]) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| property(&mut Rng::with_seed(case)))) {
             eprintln!("the property failed in case {case}");
             resume_unwind(panic);
         }
     }
+}
+
+fn ids(jobs: JobRange) -> RangeInclusive<JobId> {
+    jobs.first..=jobs.last()
 }
 
 fn mixed_world(random: &mut Rng) -> World {
@@ -48,7 +58,7 @@ fn churn(world: &mut World, random: &mut Rng, mut check: impl FnMut(Step)) {
 
 /// A cluster of whole CPUs and a tree of owners who each want more one-CPU jobs than it has.
 fn crowded_world(random: &mut Rng) -> (World, Vec<Owner>) {
-    let policy = Policy { half_life: None, ..random_policy(random, false) };
+    let policy = Policy { fading: Fading::Off, ..random_policy(random, false) };
     let nodes = (0..random.usize(1..6)).map(|name| node(name, random.u64(4..24), 1, 0)).collect();
     let mut owners: Vec<_> =
         (0..random.usize(2..7)).map(|_| random_owner(random, &policy)).collect();
@@ -85,10 +95,11 @@ fn dues_agree_with_a_slow_progressive_fill() {
             let (path, mut member) = (path_of(&owner), &mut root);
             for prefix in Queue::lineage(&path).collect::<Vec<_>>().into_iter().rev() {
                 member = member.children.entry(prefix.to_owned()).or_default();
-                let user_weight =
-                    policy.user_weights.get(prefix.rsplit('/').next().unwrap()).copied();
-                member.weight =
-                    policy.queue(prefix).map(|it| it.weight).or(user_weight).unwrap_or(1.0);
+                let user = policy.user(prefix.rsplit('/').next().unwrap());
+                member.weight = match policy.queue(prefix).map(|it| it.weight) {
+                    Some(Weight::Fixed(weight)) => weight,
+                    _ => user.map_or(1.0, |user| user.weight),
+                };
                 let max = |it: &str| {
                     Some(*limits.queues.get(prefix)?.max.get(it)? as f64 / capacity[it] as f64)
                 };
@@ -281,7 +292,7 @@ fn nobody_at_or_under_their_due_is_evicted() {
 fn with_no_arrivals_and_no_exits_evictions_stop() {
     for_each_case(|random| {
         let mut world = mixed_world(random);
-        let policy = Policy { half_life: None, ..world.engine.policy().clone() };
+        let policy = Policy { fading: Fading::Off, ..world.engine.policy().clone() };
         world.engine.set_policy(world.now, policy);
         for _ in 0..8 {
             let request = Request { time_limit: None, ..mixed_request(random) };
@@ -406,7 +417,7 @@ fn whatever_happens_every_job_ends_and_the_books_close() {
             assert!(
                 matches!(
                     wait,
-                    Some(Wait::MaxProtected | Wait::Dependencies(_) | Wait::Throttle(_))
+                    Some(Wait::MaxProtected(_) | Wait::Dependencies(_) | Wait::Throttle(_))
                 ),
                 "{wait:?}"
             );

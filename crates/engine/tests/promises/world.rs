@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use apportion_engine::{
-    Amounts, Base, Bound, Effect, Engine, Eviction, JobId, JobRange, Limit, Measure, NodeSpec,
-    OrderBy, Outcome, Owner, Percentage, Policy, Queue, Request, Share, Submission, Time,
+    Amounts, Base, Bound, Effect, Engine, Eviction, Fading, JobId, JobRange, Limit, Measure,
+    NodeSpec, OrderBy, Outcome, Owner, Percentage, Policy, Queue, Request, Share, Submission, Time,
+    User, Weight,
 };
 use fastrand::Rng;
 
@@ -18,7 +19,7 @@ pub(crate) fn minutes(count: u64) -> Duration {
 pub(crate) fn node(name: usize, cpus: u64, memory_gib: u64, gpus: u64) -> NodeSpec {
     let capacity = [("cpu", cpus * 1000), ("memory", memory_gib * GIB), ("gpu", gpus)];
     let capacity = capacity.map(|(resource, amount)| (resource.to_owned(), amount)).into();
-    NodeSpec { name: format!("n{name}"), capacity, gpu_model: None }
+    NodeSpec { name: format!("n{name}"), capacity, ..NodeSpec::default() }
 }
 
 pub(crate) fn cpus(count: u64) -> Request {
@@ -58,11 +59,11 @@ pub(crate) fn random_policy(random: &mut Rng, limits: bool) -> Policy {
         let parent = random.choice(parents.collect::<Vec<_>>()).filter(|_| random.bool());
         let path =
             parent.map_or(format!("q{number}"), |parent| format!("{}/q{number}", parent.path));
-        let mut queue = Queue { weight: f64::from(random.u8(1..5)), ..Queue::new(path) };
+        let mut queue = Queue { weight: Weight::Fixed(random.u8(1..5).into()), ..Queue::new(path) };
         let mut limit = |percent: std::ops::Range<u8>| {
             let part = Percentage { percent: random.u8(percent).into(), of: Base::Cluster };
             match random.u8(..6) {
-                0 if limits => Limit::Every(part),
+                0 if limits => Limit::Every(Bound::Percentage(part)),
                 1 if limits => Limit::Each([("cpu".to_owned(), Bound::Percentage(part))].into()),
                 2 if limits => Limit::Each([("gpu".to_owned(), Bound::Percentage(part))].into()),
                 _ => Limit::default(),
@@ -71,12 +72,14 @@ pub(crate) fn random_policy(random: &mut Rng, limits: bool) -> Policy {
         (queue.guarantee, queue.max) = (limit(5..50), limit(30..90));
         policy.queues.push(queue);
     }
-    policy.user_weights.insert("u0".to_owned(), f64::from(random.u8(1..4)));
+    policy
+        .users
+        .insert("u0".to_owned(), User { weight: random.u8(1..4).into(), ..User::default() });
     policy
 }
 
 pub(crate) fn vary_settings(policy: &mut Policy, random: &mut Rng) {
-    policy.half_life = [None, Some(minutes(30)), policy.half_life][random.usize(..3)];
+    policy.fading = [Fading::Off, Fading::HalfLife(minutes(30)), policy.fading][random.usize(..3)];
     policy.backfill.reservations = random.usize(..4);
     policy.backfill.age = Some(minutes(random.u64(10..300)));
     if random.u8(..5) == 0 {
@@ -88,9 +91,9 @@ pub(crate) fn vary_settings(policy: &mut Policy, random: &mut Rng) {
 }
 
 pub(crate) fn vary_orders(policy: &mut Policy, random: &mut Rng) {
-    let orders = [None, Some(OrderBy::Fair), Some(OrderBy::Fifo)];
-    policy.order = orders[random.usize(..3)].unwrap_or_default();
-    policy.queues.iter_mut().for_each(|queue| queue.order = orders[random.usize(..3)]);
+    let mut order = || OrderBy::BUILT_IN.get(random.usize(..7)).copied();
+    policy.order = order().unwrap_or(OrderBy::FAIR);
+    policy.queues.iter_mut().for_each(|queue| queue.order = order());
 }
 
 pub(crate) fn random_owner(random: &mut Rng, policy: &Policy) -> Owner {
@@ -99,10 +102,11 @@ pub(crate) fn random_owner(random: &mut Rng, policy: &Policy) -> Owner {
         queue: queue.map(|it| it.path.clone()).unwrap_or_default(),
         user: format!("u{}", random.u8(..3)),
         app: format!("a{}", random.u8(..2)),
+        ..Owner::default()
     }
 }
 
-pub(crate) fn path_of(Owner { queue, user, app }: &Owner) -> String {
+pub(crate) fn path_of(Owner { queue, user, app, .. }: &Owner) -> String {
     format!("{queue}/{user}/{app}").trim_start_matches('/').to_owned()
 }
 
@@ -136,6 +140,7 @@ pub(crate) struct World {
     pub(crate) nodes: Vec<NodeSpec>,
     pub(crate) now: Time,
     pub(crate) jobs: BTreeMap<JobId, Job>,
+    pub(crate) submissions: Vec<Submission>,
     pub(crate) evictions: usize,
     /// Every effect so far.
     pub(crate) trace: Vec<(Time, Effect)>,
@@ -152,6 +157,7 @@ impl World {
             nodes,
             now: Time::ZERO,
             jobs: BTreeMap::new(),
+            submissions: Vec::new(),
             evictions: 0,
             trace: Vec::new(),
         }
@@ -176,7 +182,7 @@ impl World {
         runtime: Option<Duration>,
         adjust: impl FnOnce(&mut Submission),
     ) -> Option<JobRange> {
-        self.engine.check(&owner.queue, request).ok()?;
+        self.engine.check(owner, request, count.into()).ok()?;
         let jobs = JobRange { first: JobId(self.jobs.len() as u64 + 1), count };
         let mut submission = Submission::new(jobs, owner.clone(), request.clone(), self.now);
         adjust(&mut submission);
@@ -187,6 +193,7 @@ impl World {
                 Job { owner, request, runtime, attempt: None, first_start: None, ended: false };
             self.jobs.insert(JobId(id), job);
         }
+        self.submissions.push(submission);
         Some(jobs)
     }
 

@@ -3,6 +3,7 @@
 use apportion_engine::{Amounts, Base, Bound, Limit, Limits, Percentage, Policy, Queue, names};
 use itertools::Itertools;
 
+use super::weight_in;
 use crate::document::{Problem, Value};
 use crate::{name, quantity};
 
@@ -12,7 +13,7 @@ pub(super) enum Purpose {
     Max,
 }
 
-/// A percentage in the file.
+/// A percentage or a weight in the file.
 pub(super) struct Stated<'a> {
     value: Value<'a>,
     /// None where one percentage covers every resource.
@@ -34,26 +35,55 @@ impl<'a> Written<'a> {
     }
 }
 
-pub(super) fn read<'a>(value: &Value<'a>) -> Result<(Limit, Vec<Stated<'a>>), Problem> {
+/// A limit that has no parent. Unless `bare` percentages are plain there, they must say so.
+pub(super) fn of_cluster(value: &Value, bare: bool) -> Result<Limit, Problem> {
+    let (limit, parts) = read(value, Purpose::Max)?;
+    match parts.iter().find(|it| it.base.map_or(!bare, |base| base != Base::Cluster)) {
+        Some(it) => Err(it.value.problem(format!(
+            r#"this can only be a part of the cluster: write "{}% of cluster""#,
+            it.percent
+        ))),
+        None => Ok(limit),
+    }
+}
+
+pub(super) fn read<'a>(
+    value: &Value<'a>,
+    purpose: Purpose,
+) -> Result<(Limit, Vec<Stated<'a>>), Problem> {
     let mut all = Vec::new();
-    let mut percentage = |value: &Value<'a>, resource| {
-        let (percent, base) = value.parse(percentage)?;
+    let mut part = |value: &Value<'a>, resource| {
+        let text = value.text()?.trim().to_lowercase();
+        let (bound, percent, base) = match text.strip_suffix('w') {
+            Some(number) => {
+                (Bound::Weight(value.parse(|_| weight_in(number))?), 100.0, Some(Base::Rest))
+            }
+            None if text.contains('%') => {
+                let (percent, base) = value.parse(percentage)?;
+                (
+                    Bound::Percentage(Percentage { percent, of: base.unwrap_or(Base::Cluster) }),
+                    percent,
+                    base,
+                )
+            }
+            None => return Ok(None),
+        };
+        if base == Some(Base::Rest) && purpose == Purpose::Max {
+            return Err(value.problem(r#"only a queue's guarantee can be a weight or "of rest""#));
+        }
         all.push(Stated { value: value.clone(), resource, percent, base });
-        Ok::<_, Problem>(Percentage { percent, of: base.unwrap_or(Base::Cluster) })
+        Ok(Some(bound))
     };
     let limit = if value.is_table() {
         let bound = |entry: &Value<'a>| {
             name::check_resource(entry.key).map_err(|message| entry.key_problem(message))?;
-            let bound = if entry.text()?.contains('%') {
-                Bound::Percentage(percentage(entry, Some(entry.key))?)
-            } else {
-                Bound::Amount(entry.parse(|text| quantity::amount(entry.key, text))?)
-            };
-            Ok((entry.key.to_owned(), bound))
+            let amount =
+                || entry.parse(|text| quantity::amount(entry.key, text)).map(Bound::Amount);
+            Ok((entry.key.to_owned(), part(entry, Some(entry.key))?.map_or_else(amount, Ok)?))
         };
         Limit::Each(value.entries()?.iter().map(bound).collect::<Result<_, _>>()?)
-    } else if value.text()?.contains('%') {
-        Limit::Every(percentage(value, None)?)
+    } else if let Some(bound) = part(value, None)? {
+        Limit::Every(bound)
     } else {
         let (key, text) = (value.key, value.text()?);
         let number = if quantity::number(&text).is_ok() { &text } else { "50" };
@@ -78,6 +108,7 @@ fn percentage(text: &str) -> Result<(f64, Option<Base>), String> {
         [] => Ok((percent, None)),
         ["of", "parent"] => Ok((percent, Some(Base::Parent))),
         ["of", "cluster"] => Ok((percent, Some(Base::Cluster))),
+        ["of", "rest"] => Ok((percent, Some(Base::Rest))),
         _ => {
             Err(format!(r#"write "{percent}% of parent" or "{percent}% of cluster", not {text:?}"#))
         }
@@ -100,14 +131,15 @@ pub(super) fn check_bases(
     for written in all {
         let Written { queue, purpose, stated } = written;
         let Some(parent) = Queue::lineage(queue).nth(1) else { continue };
-        let every = Limit::Every(Percentage { percent: stated.percent, of: Base::Cluster });
+        let every = Limit::Every(Bound::Amount(0));
         let covers = |resource: &&String| match stated.resource {
             Some(only) => only == *resource,
             None => policy.bound(&every, resource).is_some(),
         };
+        let settings = policy.queues_and_templates().find(|it| it.path == parent);
         let covered = vast.keys().filter(covers).collect_vec();
         let has_guarantee = |resource: &&String| {
-            policy.queue(parent).is_some_and(|it| policy.bound(&it.guarantee, resource).is_some())
+            settings.is_some_and(|it| policy.bound(&it.guarantee, resource).is_some())
         };
         let no_guarantee = *purpose == Purpose::Guarantee && !covered.iter().any(has_guarantee);
         let base = |limits: &Limits, cluster: &Amounts, resource: &String| {
@@ -124,11 +156,11 @@ pub(super) fn check_bases(
             }
         };
         let percent = stated.percent;
-        if stated.base == Some(Base::Parent) && no_guarantee {
+        if matches!(stated.base, Some(Base::Parent | Base::Rest)) && no_guarantee {
             return Err(stated
                 .value
-                .problem(format!("`{parent}` has no such guarantee to take {percent}% of"))
-                .help(format!(r#"give `{parent}` one, or write "{percent}% of cluster""#)));
+                .problem(format!("`{parent}` has no such guarantee to take a part of"))
+                .help(format!(r#"give `{parent}` one, or write an amount or "N% of cluster""#)));
         }
         let differs = covered.iter().any(|&it| base(&on_vast, &vast, it) != vast[it]);
         if stated.base.is_none() && percent > 0.0 && differs {

@@ -1,82 +1,81 @@
 //! The policy file.
 
+mod formula;
 mod limit;
+mod measure;
+mod placement;
+mod queue;
+mod review;
+mod terms;
 
 use apportion_engine::{
-    Amounts, CycleMode, Limit, Measure, OrderBy, Policy, Principal, Queue, UsageBase,
+    Amounts, CycleMode, Fading, OrderBy, Policy, Principal, QueueReclaim, UsageBase, Windows,
 };
 
-use self::limit::{Purpose, Written};
+pub use self::review::Review;
 use crate::document::{Diagnostic, Document, Problem, Table, Value};
 use crate::{name, quantity};
 
 const GREATEST_WEIGHT: f64 = 1e9;
 const LEAST_WEIGHT: f64 = 1e-6;
-const MOST_QUEUES: usize = 10_000;
+const MOST_WINDOWS: u32 = 1000;
+const MOST_COUNTED: usize = 32;
+
+const KEYS: [&str; 16] = [
+    "measure",
+    "unmeasured",
+    "admins",
+    "order",
+    "history",
+    "reclaim",
+    "backfill",
+    "cycle",
+    "priority",
+    "resources",
+    "placement",
+    "queue",
+    "user",
+    "group",
+    "class",
+    "qos",
+];
+const RECLAIM_KEYS: [&str; 5] = ["after", "grace", "min_runtime", "evictable", "between_children"];
+
+/// The orders that a program adds to the built-in ones.
+pub type Orders = &'static [OrderBy];
 
 /// Reads a policy file. `capacity` serves only to show an ambiguous percentage in amounts.
-pub fn read(document: &Document, capacity: &Amounts) -> Result<Policy, Diagnostic> {
+pub fn read(document: &Document, capacity: &Amounts, orders: Orders) -> Result<Policy, Diagnostic> {
     document.read(|value| {
-        let policy = from_value(value, capacity)?;
-        let queues = value.entries()?.into_iter().find(|entry| entry.key == "queue");
-        for (queue, entry) in
-            policy.queues.iter().zip(queues.map_or(Ok(Vec::new()), |it| it.entries())?)
-        {
-            if queue.guarantee != Limit::default() && policy.members(&queue.path).is_none() {
-                return Err(entry
-                    .key_problem(format!(
-                        "queue `{}` has a guarantee, so it needs `members`",
-                        queue.path
-                    ))
-                    .help(r#"add members = ["@group", "user"], or ["*"] to let anyone use it"#));
-            }
-        }
+        let policy = from_value(value, capacity, orders)?;
+        value.table(&KEYS)?.read("queue", |queues| queue::check_members(queues, &policy))?;
         Ok(policy)
     })
 }
 
 /// Reads a policy that is a table within a scenario. Any job there may use any queue, so a
 /// guarantee needs no members.
-pub fn from_value(value: &Value, capacity: &Amounts) -> Result<Policy, Problem> {
-    let keys =
-        ["measure", "admins", "order", "history", "reclaim", "backfill", "cycle", "queue", "user"];
-    let file = value.table(&keys)?;
+pub fn from_value(value: &Value, capacity: &Amounts, orders: Orders) -> Result<Policy, Problem> {
+    let file = value.table(&KEYS)?;
     let mut policy = Policy::default();
-    let mut limits = Vec::new();
-    file.set("measure", &mut policy.measure, measure)?;
+    measure::read(&file, &mut policy)?;
     file.set("admins", &mut policy.admins, principals)?;
-    file.set("order", &mut policy.order, order)?;
+    file.set("order", &mut policy.order, |value| order(value, orders))?;
     file.read("history", |value| history(value, &mut policy))?;
     file.read("reclaim", |value| reclaim(value, &mut policy))?;
     file.read("backfill", |value| backfill(value, &mut policy))?;
     file.read("cycle", |value| value.table(&["mode"])?.set("mode", &mut policy.cycle, cycle_mode))?;
-    for entry in file.read("user", Value::entries)?.unwrap_or_default() {
-        name::check("user name", entry.key).map_err(|message| entry.key_problem(message))?;
-        if let Some(weight) = entry.table(&["weight"])?.read("weight", weight)? {
-            policy.user_weights.insert(entry.key.to_owned(), weight);
-        }
-    }
-    let entries = file.read("queue", Value::entries)?.unwrap_or_default();
-    if let Some(entry) = entries.get(MOST_QUEUES) {
-        return Err(entry.key_problem(format!("a policy may have at most {MOST_QUEUES} queues")));
-    }
-    for entry in &entries {
-        policy.queues.push(queue(entry, &mut limits)?);
-    }
-    limit::check_bases(&limits, &policy, capacity)?;
+    file.set("priority", &mut policy.priority, formula::read)?;
+    file.set("resources", &mut policy.counted, counted)?;
+    terms::read_users_and_tags(&file, &mut policy)?;
+    file.read("queue", |value| queue::read_all(value, &mut policy, capacity, orders))?;
+    policy.placement = file.each("placement", |value| placement::read(value, &policy))?;
     Ok(policy)
 }
 
-fn measure(value: &Value) -> Result<Measure, Problem> {
-    value.parse(|text| match name::nearest(text, ["dominant"]) {
-        Some(word) if word.eq_ignore_ascii_case(text) => Ok(Measure::Dominant),
-        Some(word) => Err(format!("unknown measure {text:?}: did you mean {word:?}?")),
-        None => name::check_resource(text).map(|()| Measure::Resource(text.to_owned())),
-    })
-}
-
-fn order(value: &Value) -> Result<OrderBy, Problem> {
-    value.choice(&[("fair", OrderBy::Fair), ("fifo", OrderBy::Fifo)])
+fn order(value: &Value, orders: Orders) -> Result<OrderBy, Problem> {
+    let known = OrderBy::BUILT_IN.iter().chain(orders);
+    value.choice(&known.map(|&order| (order.name(), order)).collect::<Vec<_>>())
 }
 
 fn cycle_mode(value: &Value) -> Result<CycleMode, Problem> {
@@ -89,20 +88,45 @@ fn cycle_mode(value: &Value) -> Result<CycleMode, Problem> {
 }
 
 fn history(value: &Value, policy: &mut Policy) -> Result<(), Problem> {
-    let table = value.table(&["half_life", "base"])?;
+    let table = value.table(&["half_life", "windows", "base"])?;
     let bases = [("capacity", UsageBase::Capacity), ("delivered", UsageBase::Delivered)];
     table.set("base", &mut policy.usage_base, |value| value.choice(&bases))?;
-    table.set("half_life", &mut policy.half_life, |value| {
-        Ok(value.duration_or("off")?.filter(|half_life| !half_life.is_zero()))
+    if let (Some(_), Some(windows)) = (table.get("half_life"), table.get("windows")) {
+        return Err(windows.key_problem("history fades by `half_life` or by `windows`: remove one"));
+    }
+    table.set("half_life", &mut policy.fading, |value| {
+        let half_life = value.duration_or("off")?.filter(|half_life| !half_life.is_zero());
+        Ok(half_life.map_or(Fading::Off, Fading::HalfLife))
+    })?;
+    table.set("windows", &mut policy.fading, |value| windows(value).map(Fading::Windows))
+}
+
+fn windows(value: &Value) -> Result<Windows, Problem> {
+    let table = value.table(&["length", "count", "decay"])?;
+    let length = table.require("length")?.positive_duration()?;
+    let count = table.require("count")?.count(1..=MOST_WINDOWS)?;
+    Ok(Windows {
+        length,
+        count,
+        decay: table.read("decay", |it| it.number(0.0..=1.0))?.unwrap_or(1.0),
     })
 }
 
 fn reclaim(value: &Value, policy: &mut Policy) -> Result<(), Problem> {
-    let table = value.table(&["after", "grace", "max_protected", "max_lost_work"])?;
+    let table = value.table(&[&RECLAIM_KEYS[..], &["max_protected", "max_lost_work"]].concat())?;
     table.read("max_lost_work", |value| value.choice(&[("unlimited", ())]))?;
-    table.set("after", &mut policy.reclaim.after, |value| value.duration_or("never"))?;
-    table.set("grace", &mut policy.reclaim.grace, Value::duration)?;
-    table.set("max_protected", &mut policy.reclaim.max_protected, |value| Ok(limit::read(value)?.0))
+    policy.reclaim = reclaim_settings(&table)?.over(policy.reclaim);
+    table.set("max_protected", &mut policy.max_protected, |value| limit::of_cluster(value, true))
+}
+
+fn reclaim_settings(table: &Table) -> Result<QueueReclaim, Problem> {
+    Ok(QueueReclaim {
+        after: table.read("after", |value| value.duration_or("never"))?,
+        grace: table.read("grace", Value::duration)?,
+        min_runtime: table.read("min_runtime", Value::duration)?,
+        evictable: table.read("evictable", Value::boolean)?,
+        between_children: table.read("between_children", Value::boolean)?,
+    })
 }
 
 fn backfill(value: &Value, policy: &mut Policy) -> Result<(), Problem> {
@@ -112,42 +136,28 @@ fn backfill(value: &Value, policy: &mut Policy) -> Result<(), Problem> {
     table.set("age", &mut policy.backfill.age, |value| value.duration_or("never"))
 }
 
-fn queue<'a>(entry: &Value<'a>, written: &mut Vec<Written<'a>>) -> Result<Queue, Problem> {
-    name::check_queue(entry.key).map_err(|message| entry.key_problem(message))?;
-    let table = queue_table(entry)?;
-    let mut queue = Queue::new(entry.key);
-    table.set("weight", &mut queue.weight, weight)?;
-    queue.order = table.read("order", order)?;
-    table.set("lend", &mut queue.lend, Value::boolean)?;
-    queue.members = table.read("members", principals)?;
-    let limits = [
-        ("guarantee", Purpose::Guarantee, &mut queue.guarantee),
-        ("max", Purpose::Max, &mut queue.max),
-    ];
-    for (key, purpose, limit) in limits {
-        if let Some((read, percentages)) = table.read(key, limit::read)? {
-            *limit = read;
-            written.extend(percentages.into_iter().map(|it| Written::new(entry.key, purpose, it)));
-        }
+fn counted(value: &Value) -> Result<Amounts, Problem> {
+    let entries = value.entries()?;
+    if let Some(entry) = entries.get(MOST_COUNTED) {
+        return Err(
+            entry.key_problem(format!("a cluster may count at most {MOST_COUNTED} resources"))
+        );
     }
-    Ok(queue)
-}
-
-fn queue_table<'a>(entry: &Value<'a>) -> Result<Table<'a>, Problem> {
-    let keys = ["weight", "guarantee", "max", "members", "order", "lend"];
-    let is_stray = |it: &&Value| name::nearest(it.key, keys).is_none() && it.is_table();
-    match entry.entries()?.iter().find(is_stray) {
-        Some(child) => Err(child.key_problem(format!("unknown key `{}`", child.key)).help(
-            format!(r#"for a queue within another, write [queue."{}/{}"]"#, entry.key, child.key),
-        )),
-        None => entry.table(&keys),
-    }
+    let read = |entry: &Value| {
+        name::check_custom_resource(entry.key).map_err(|message| entry.key_problem(message))?;
+        Ok((entry.key.to_owned(), entry.count(1..=1_000_000_000)?.into()))
+    };
+    entries.iter().map(read).collect()
 }
 
 fn weight(value: &Value) -> Result<f64, Problem> {
-    match value.parse(quantity::number)? {
+    value.parse(weight_in)
+}
+
+fn weight_in(text: &str) -> Result<f64, String> {
+    match quantity::number(text)? {
         weight if weight == 0.0 || (LEAST_WEIGHT..=GREATEST_WEIGHT).contains(&weight) => Ok(weight),
-        _ => Err(value.problem("a weight must be 0, or from 0.000001 to 1000000000")),
+        _ => Err("a weight must be 0, or from 0.000001 to 1000000000".to_owned()),
     }
 }
 

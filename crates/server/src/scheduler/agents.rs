@@ -7,7 +7,7 @@ use apportion_api::node::{
 };
 use apportion_api::{Credentials, Failure};
 use apportion_engine::{Engine, JobId, NodeId, names};
-use apportion_notation::{name, quantity};
+use apportion_notation::{label, name, quantity};
 use apportion_store::records;
 use serde_bytes::ByteBuf;
 use tokio::sync::{mpsc, oneshot};
@@ -102,8 +102,8 @@ impl Scheduler {
             self.agents.insert(known.ok_or(failure)?, agent(link));
             return Ok(());
         }
-        let NodeInfo { name, capacity, gpu_model, .. } = info.clone();
-        let record = records::Node { name, capacity, gpu_model };
+        let NodeInfo { name, capacity, gpu_model, labels, .. } = info.clone();
+        let record = records::Node { name, capacity, gpu_model, labels };
         let node = self.engine.set_node(self.clock.now(), &convert::node_spec(record.clone()));
         let node = node.map_err(|error| Failure::Invalid(error.to_string()))?;
         self.store.put_node(&record)?;
@@ -190,6 +190,7 @@ impl Scheduler {
 fn validate(info: &NodeInfo) -> Result<(), String> {
     name::check("node name", &info.name)?;
     info.gpu_model.iter().try_for_each(|model| name::check("GPU model", model))?;
+    info.labels.iter().try_for_each(|it| label::label(it).map(drop))?;
     info.capacity.keys().try_for_each(|resource| name::check_resource(resource))?;
     quantity::check_node(&info.capacity)
 }

@@ -6,7 +6,7 @@ use apportion_api::node::{self, AttemptId, Exit, Order, Status, ToAgent};
 use apportion_engine::{Cancellation, Effect, JobId, NodeId, Outcome, Part, names};
 use apportion_store::Result;
 use apportion_store::records::{
-    self, Attempt, CancellationCause, End, Ending, Stop, StopCause, Verdict,
+    self, Attempt, CancellationCause, End, Ending, Stop, StopCause, Submission, Verdict,
 };
 
 use super::Scheduler;
@@ -66,15 +66,17 @@ impl Scheduler {
     }
 
     fn start(&mut self, job: JobId, parts: &[Part]) -> Result<()> {
+        let Submission { id: submission, job: stored, .. } = &self.load(job)?.submission;
+        let (submission, revision) = (*submission, stored.former.len() as u32);
         let node = |part: &Part| (self.engine.node_name(part.node).to_owned(), part.gpus.clone());
         let record = Attempt {
             started: self.clock.now().millis(),
+            revision,
             nodes: parts.iter().map(node).collect(),
             booked_memory: self.engine.amount(&parts[0].amounts, names::MEMORY),
             stop: None,
             end: None,
         };
-        let submission = self.load(job)?.submission.id;
         let number = self.store.start_attempt(submission, job.0, &record)?;
         self.running.insert(job, Running::new(submission, number, parts[0].node, record));
         self.usage_is_stale = true;

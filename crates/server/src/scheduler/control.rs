@@ -1,10 +1,8 @@
-//! What people do to jobs and to the policy.
+//! Cancelling, holding and releasing jobs.
 
 use apportion_api::node::StopCause;
 use apportion_api::{Action, Failure};
-use apportion_engine::{Amounts, JobRange, Limit, Policy};
-use apportion_notation::document::{Diagnostic, Document};
-use apportion_notation::{explain, policy};
+use apportion_engine::JobRange;
 use apportion_store::records::Submission;
 
 use super::{Fault, Scheduler};
@@ -19,17 +17,10 @@ impl Scheduler {
         action: Action,
         ids: &[u64],
     ) -> Result<Vec<u64>, Fault> {
-        let admin = caller.is_admin(self.engine.policy());
         let mut targets = Vec::new();
         for &id in ids {
             let submission = self.store.submission(id)?.ok_or(Failure::NoSuchJob(id))?;
-            if submission.uid != caller.credentials.uid && !admin {
-                let submitter = &submission.job.submitter;
-                let message = format!(
-                    "only {submitter}, who submitted job {id}, or an administrator may do that"
-                );
-                return Err(Failure::Forbidden(message).into());
-            }
+            caller.check_control(self.engine.policy(), &submission, id)?;
             targets.push((job_range(submission.select(id)), submission));
         }
         if action == Action::Cancel && self.outage.is_some() {
@@ -94,46 +85,5 @@ impl Scheduler {
             self.store.set_held(submission.id, &held)?;
         }
         Ok(moved.iter().map(|run| u64::from(run.count)).sum())
-    }
-
-    pub(super) fn read_policy(
-        &self,
-        document: &Document,
-        capacity: &Amounts,
-    ) -> Result<Policy, Diagnostic> {
-        let mut policy = policy::read(document, capacity)?;
-        if self.personal {
-            policy.reclaim.max_protected = Limit::default();
-        }
-        Ok(policy)
-    }
-
-    /// Puts a policy in force, whole or not at all, and returns what its author should know.
-    pub(crate) fn apply_policy(
-        &mut self,
-        document: &Document,
-        capacity: Option<&Amounts>,
-    ) -> Result<Vec<String>, Fault> {
-        self.check_writable()?;
-        let (now, capacity) =
-            (self.clock.now(), capacity.cloned().unwrap_or_else(|| self.engine.capacity()));
-        let policy =
-            self.read_policy(document, &capacity).map_err(|it| Failure::Invalid(it.to_string()))?;
-        let mut warnings = explain::warnings(&policy, &policy.limits(&capacity), &capacity);
-        for share in self.engine.shares(now) {
-            let busy = share.running > 0 || share.waiting > 0;
-            if share.role == apportion_engine::Role::Queue && busy && !policy.has_queue(&share.path)
-            {
-                warnings.push(format!(
-                    "queue {} is gone from the policy; it takes no new jobs, and stays with weight 1 \
-                     and no limits until its jobs have ended",
-                    share.path
-                ));
-            }
-        }
-        self.store.set_policy(&document.text)?;
-        self.engine.set_policy(now, policy);
-        self.save_usage(now)?;
-        Ok(warnings)
     }
 }

@@ -1,7 +1,8 @@
 //! Cycles by hand.
 
-use apportion_api::{CycleAction, Failure, PlanStep};
+use apportion_api::{CycleAction, PlanStep};
 use apportion_engine::{Effect, Engine};
+use apportion_notation::explain::counted;
 
 use super::{Fault, Scheduler};
 use crate::caller::Caller;
@@ -13,23 +14,26 @@ impl Scheduler {
         caller: &Caller,
         action: CycleAction,
     ) -> Result<Vec<PlanStep>, Fault> {
-        if !caller.is_admin(self.engine.policy()) {
-            return Err(
-                Failure::Forbidden("only an administrator may control cycles".to_owned()).into()
-            );
-        }
+        caller.check_admin(self.engine.policy(), "control cycles")?;
         self.check_writable()?;
         let now = self.clock.now();
         match action {
             CycleAction::Pause | CycleAction::Resume => {
                 self.store.set_paused(action == CycleAction::Pause)?;
                 self.engine.set_paused(action == CycleAction::Pause);
+                let verb = if action == CycleAction::Pause { "paused" } else { "resumed" };
+                self.log(caller, None, format!("{verb} cycles"))?;
                 Ok(Vec::new())
             }
             CycleAction::Run => {
                 self.engine.run_cycle(now);
                 let plan = plan_of(&self.engine);
                 self.carry_out_effects(None)?;
+                self.log(
+                    caller,
+                    None,
+                    format!("ran a cycle, which made {}", counted(plan.len() as u64, "decision")),
+                )?;
                 Ok(plan)
             }
             CycleAction::DryRun => {

@@ -51,6 +51,7 @@ impl Scheduler {
         self.load(job)?;
         let Loaded { submission, stored, command } = self.loaded.as_ref().expect("just loaded");
         let running = &self.running[&job];
+        let asked = submission.job.during(&running.record);
         let output = log_path(submission, stored, Some(job.0));
         // Tasks that share one log must not empty it under each other.
         let shared = submission.is_array() && output == log_path(submission, stored, None);
@@ -65,12 +66,12 @@ impl Scheduler {
             variables: variables(submission, job, running, self.agents.has_gpus(running.node)),
             output: output.into(),
             truncate: running.number == 1 && !shared,
-            millicpus: submission.job.millicpus,
+            millicpus: asked.millicpus,
             memory: running.record.booked_memory,
-            memory_is_limit: submission.job.memory.is_some(),
-            time_limit_ms: submission.job.time_limit_ms,
+            memory_is_limit: asked.memory.is_some(),
+            time_limit_ms: asked.time_limit_ms,
             limit_grace_ms: self.stop_grace().as_millis() as u64,
-            warning: submission.job.warning.map(|(signal, lead_ms)| Warning { signal, lead_ms }),
+            warning: asked.warning.map(|(signal, lead_ms)| Warning { signal, lead_ms }),
         };
         self.outbox.push((running.node, ToAgent::Order(Order::Launch(Box::new(launch)))));
         Ok(())
@@ -85,7 +86,7 @@ fn variables(
     gpus: bool,
 ) -> Vec<(String, String)> {
     let nodes = &running.record.nodes;
-    let cpus = submission.job.millicpus as f64 / MILLICPUS_PER_CPU as f64;
+    let cpus = submission.job.during(&running.record).millicpus as f64 / MILLICPUS_PER_CPU as f64;
     let common = [
         ("APPORTION_JOB_ID", job.to_string()),
         ("APPORTION_ATTEMPT", running.number.to_string()),

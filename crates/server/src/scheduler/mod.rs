@@ -4,13 +4,18 @@
 //! fails, the engine is built again from the store, exactly as after a crash, and the server
 //! refuses changes until the store can be written again.
 
+mod administration;
 mod agents;
+mod amendments;
 mod attempts;
 mod control;
 mod cycles;
 mod launch;
+mod policy;
 mod restore;
+mod rosters;
 mod submit;
+mod update;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,8 +23,10 @@ use std::time::Duration;
 use anyhow::Context;
 use apportion_api::Failure;
 use apportion_api::node::ToAgent;
-use apportion_engine::{Engine, JobId, NodeId, Time};
+use apportion_engine::{Engine, JobId, NodeId, Policy, Time};
+use apportion_notation::policy::Orders;
 use apportion_store::Store;
+use apportion_store::records::Amendments;
 
 pub(crate) use self::agents::AgentLink;
 use self::agents::Agents;
@@ -27,6 +34,7 @@ use self::attempts::Running;
 use self::launch::Loaded;
 use crate::clock::Clock;
 use crate::convert;
+use crate::rehearsal::Rehearsal;
 
 /// A crash forgets at most this much of who used what.
 const USAGE_SAVE_PERIOD: Duration = Duration::from_secs(10);
@@ -55,6 +63,10 @@ pub(crate) struct Scheduler {
     pub(crate) clock: Clock,
     /// One user's own server, on which protected work has no cap.
     personal: bool,
+    orders: Orders,
+    /// As the file has it. The engine has it with the amendments.
+    stated: Policy,
+    amendments: Amendments,
     running: BTreeMap<JobId, Running>,
     agents: Agents,
     /// Sent once the batch is on disk.
@@ -73,7 +85,7 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn open(store: Store, personal: bool) -> anyhow::Result<Self> {
+    pub(crate) fn open(store: Store, personal: bool, orders: Orders) -> anyhow::Result<Self> {
         let usage = store.usage()?.map(convert::usage_snapshot);
         let clock = Clock::new().not_before(usage.as_ref().map_or(Time::ZERO, |usage| usage.at));
         let mut scheduler = Self {
@@ -81,6 +93,9 @@ impl Scheduler {
             store,
             clock,
             personal,
+            orders,
+            stated: Policy::default(),
+            amendments: Amendments::default(),
             running: BTreeMap::new(),
             agents: Agents::default(),
             outbox: Vec::new(),
@@ -118,12 +133,26 @@ impl Scheduler {
         self.outage.as_ref().map_or(Ok(()), |(failure, _)| Err(failure.clone()))
     }
 
+    /// What keeps every job waiting, if anything does.
+    pub(crate) fn outage(&self) -> Option<&'static str> {
+        self.outage
+            .as_ref()
+            .map(|_| "nothing starts until the server can write its state; is its disk full?")
+    }
+
+    pub(crate) fn rehearsal(&self) -> Rehearsal {
+        Rehearsal { engine: self.engine.clone(), now: self.clock.now(), outage: self.outage() }
+    }
+
     pub(crate) fn time_to_next_duty(&self) -> Option<Duration> {
         let next = match &self.outage {
             Some((_, probe_at)) => Some(*probe_at),
             None => {
                 let save_at = self.usage_is_stale.then(|| self.usage_saved + USAGE_SAVE_PERIOD);
-                [self.engine.next_wakeup(), save_at, self.scrub_at].into_iter().flatten().min()
+                [self.engine.next_wakeup(), save_at, self.scrub_at, self.next_lease_end()]
+                    .into_iter()
+                    .flatten()
+                    .min()
             }
         };
         next.map(|time| time - self.clock.now())
@@ -155,6 +184,7 @@ impl Scheduler {
     }
 
     fn schedule_and_commit(&mut self, now: Time) -> apportion_store::Result<bool> {
+        self.end_leases(now)?;
         self.engine.cycle(now);
         self.carry_out_effects(None)?;
         // A restore charges running jobs from the last save, so no start may be long after one.

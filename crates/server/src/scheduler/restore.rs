@@ -1,7 +1,7 @@
 //! Builds the engine from the store.
 
 use anyhow::Context;
-use apportion_engine::{Adoption, Amounts, Engine, JobId, Time, UsageSnapshot};
+use apportion_engine::{Adoption, Amounts, Engine, JobId, Policy, Time, UsageSnapshot};
 use apportion_notation::document::Document;
 use apportion_store::records::{Attempt, Ending, StopCause, Submission, Verdict};
 use itertools::Itertools;
@@ -21,7 +21,10 @@ impl Scheduler {
         let then = usage.as_ref().map_or(now, |usage| usage.at);
         let document =
             Document { name: "the stored policy".to_owned(), text: self.store.policy()? };
-        self.engine = Engine::new(then, self.read_policy(&document, &Amounts::new())?);
+        (self.stated, self.amendments) =
+            (self.read_policy(&document, &Amounts::new())?, self.store.amendments()?);
+        self.engine = Engine::new(then, Policy::default());
+        self.put_in_force_at(then);
         self.engine.set_paused(self.store.paused()?);
         (self.running, self.loaded) = Default::default();
         let mut nodes = Vec::new();
@@ -58,7 +61,7 @@ impl Scheduler {
                 if end.is_some_and(|end| end.ending.verdict() != Verdict::Requeued) {
                     ended.push(job..=job);
                 } else if course.cancellation_of(job).is_none() {
-                    self.restore_attempts(submission.id, JobId(job), attempts, then)?;
+                    self.restore_attempts(submission, JobId(job), attempts, then)?;
                 }
             }
             let ended = ended.into_iter().coalesce(|a, b| {
@@ -77,7 +80,7 @@ impl Scheduler {
 
     fn restore_attempts(
         &mut self,
-        submission: u64,
+        submission: &Submission,
         job: JobId,
         attempts: &[Attempt],
         then: Time,
@@ -95,10 +98,11 @@ impl Scheduler {
         let nodes: Vec<_> =
             attempt.nodes.iter().map(node).collect::<Option<_>>().context("its node is unknown")?;
         let number = attempts.len() as u32;
-        self.running.insert(job, Running::new(submission, number, nodes[0].0, attempt.clone()));
+        self.running.insert(job, Running::new(submission.id, number, nodes[0].0, attempt.clone()));
         let cause = attempt.stop.as_ref().map(|stop| &stop.cause);
         let (started, evicted) = (Time::from_millis(attempt.started), cause.is_some());
-        self.engine.adopt(Adoption { job, nodes, started, evicted });
+        let request = convert::request(submission.job.during(attempt));
+        self.engine.adopt(Adoption { job, request, nodes, started, evicted })?;
         if matches!(cause, Some(StopCause::Cancelled { .. })) {
             self.engine.cancel(then, job.into());
         }

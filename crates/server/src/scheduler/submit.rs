@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use apportion_api::{Array, Failure, NewJob};
-use apportion_engine::{Identity, JobRange, RouteError};
-use apportion_notation::{explain, name};
+use apportion_api::why::Why;
+use apportion_api::{Array, Failure, NewJob, Response, State};
+use apportion_engine::{
+    Credential, Engine, Identity, JobRange, Policy, RouteError, Submission, Time,
+};
+use apportion_notation::{explain, label, name};
 use apportion_store::records::{self, Secrets, Verdict};
 use roaring::RoaringBitmap;
 
@@ -19,6 +22,14 @@ const LONGEST_TIME_MS: u64 = 100 * 366 * 24 * 60 * 60 * 1000;
 /// The kernel could not even start a program in less.
 const LEAST_MEMORY: u64 = 1 << 20;
 
+/// A job that the policy takes, and that has yet to be checked against the cluster.
+struct Prepared {
+    record: records::Job,
+    command: records::Command,
+    secrets: Secrets,
+    after: Vec<JobRange>,
+}
+
 impl Scheduler {
     /// `charged` is the caller's identity, or that of the user whom the job names.
     pub(crate) fn submit(
@@ -26,53 +37,69 @@ impl Scheduler {
         caller: &Caller,
         charged: Identity,
         job: NewJob,
-    ) -> Result<u64, Fault> {
-        let uid = caller.credentials.uid;
-        if let Some(id) = self.store.submitted_with(uid, &job.key)? {
-            return Ok(id);
+    ) -> Result<Response, Fault> {
+        let (uid, key, hold, now) = (caller.credentials.uid, job.key, job.hold, self.clock.now());
+        if let Some(id) = self.store.submitted_with(uid, &key)? {
+            return Ok(Response::Submitted { id, notice: None });
         }
-        self.check_writable()?;
-        validate(&job, &charged).map_err(Failure::Invalid)?;
-        let queue = self.route(caller, &charged, &job)?;
-        self.agents.check_accepts(uid)?;
-        let (key, hold, now) = (job.key, job.hold, self.clock.now());
-        let (mut record, command, secrets) = split(job, caller);
-        (record.user, record.queue, record.submitted) = (charged.user, queue, now.millis());
-        let check = self.engine.check(&record.queue, &convert::request(&record));
-        check.map_err(|refusal| Failure::Invalid(explain::refusal(&refusal)))?;
-        let after = self.unfinished(&record.after)?;
-
+        let Prepared { record, command, secrets, after } = self.prepare(caller, charged, job)?;
+        check(&mut self.engine, &record)?;
         let stored = self.store.add(uid, &key, record, &command, &secrets)?;
         let submission = convert::submission(&stored, after);
-        self.engine.submit(now, &submission).expect("the check found every resource that it names");
+        enter(&mut self.engine, now, &submission, hold);
         if hold {
-            self.engine.hold(now, submission.jobs);
             let mut held = RoaringBitmap::new();
             held.insert_range(0..submission.jobs.count);
             self.store.set_held(stored.id, &held)?;
         }
-        Ok(stored.id)
+        let notice =
+            self.engine.wait_for_maintenance(&submission.request).as_ref().map(explain::wait);
+        Ok(Response::Submitted { id: stored.id, notice })
     }
 
-    fn route(&self, caller: &Caller, charged: &Identity, job: &NewJob) -> Result<String, Failure> {
+    /// Returns the rest of the work, which is for another thread.
+    pub(crate) fn dry_run(
+        &self,
+        caller: &Caller,
+        charged: Identity,
+        job: NewJob,
+    ) -> Result<impl FnOnce() -> Result<Why, Failure> + use<>, Fault> {
+        let hold = job.hold;
+        let Prepared { record, after, .. } = self.prepare(caller, charged, job)?;
+        let (stored, mut rehearsal) =
+            (self.store.as_next(caller.credentials.uid, record)?, self.rehearsal());
+        Ok(move || {
+            check(&mut rehearsal.engine, &stored.job)?;
+            let submission = convert::submission(&stored, after);
+            enter(&mut rehearsal.engine, rehearsal.now, &submission, hold);
+            Ok(rehearsal.why(&stored, submission.jobs, (stored.id, State::Pending)))
+        })
+    }
+
+    fn prepare(&self, caller: &Caller, charged: Identity, job: NewJob) -> Result<Prepared, Fault> {
+        self.check_writable()?;
+        validate(&job).map_err(Failure::Invalid)?;
         let policy = self.engine.policy();
-        let admin = caller.is_admin(policy);
-        if charged.user != caller.identity.user && !admin {
-            return Err(Failure::Forbidden(
-                "only an administrator may submit with --as".to_owned(),
-            ));
+        if charged.user != caller.identity.user {
+            caller.check_admin(policy, "submit with --as")?;
         }
-        let Some(queue) = &job.queue else { return Ok(policy.default_queue(charged).to_owned()) };
-        match policy.admit(queue, charged) {
-            Err(RouteError::Unknown) => {
-                Err(Failure::Invalid(explain::unknown_queue(queue, policy)))
-            }
-            Err(RouteError::NotMember) if !admin => Err(Failure::Forbidden(format!(
-                "{} is not a member of queue {queue}",
-                charged.user
-            ))),
-            _ => Ok(queue.clone()),
+        let (asked_queue, admin) = (job.queue.clone(), caller.is_admin(policy));
+        let (mut record, command, secrets) = split(job, caller);
+        (record.user, record.group) = (charged.user.clone(), charged.groups.first().cloned());
+        record.submitted = self.clock.now().millis();
+        validate_record(&record, asked_queue.as_deref()).map_err(Failure::Invalid)?;
+        let refused = |error| route_failure(&error, &charged, policy);
+        record.queue =
+            policy.route(asked_queue.as_deref(), &record.app, &charged, admin).map_err(refused)?;
+        for (credential, tag) in
+            [(Credential::Class, &mut record.class), (Credential::Qos, &mut record.qos)]
+        {
+            *tag =
+                policy.choose_tag(credential, tag.as_deref(), &charged, admin).map_err(refused)?;
         }
+        complete(&mut record, policy)?;
+        self.agents.check_accepts(caller.credentials.uid)?;
+        Ok(Prepared { after: self.unfinished(&record.after)?, record, command, secrets })
     }
 
     /// Those of these jobs and arrays that have yet to succeed. Refuses if one never will.
@@ -105,34 +132,49 @@ impl Scheduler {
     }
 }
 
-/// Checks all that does not depend on the cluster. A client may be any program, so none of it is
-/// left to ours.
-fn validate(job: &NewJob, charged: &Identity) -> Result<(), String> {
-    name::check("user name", &charged.user)?;
-    job.app.iter().try_for_each(|app| name::check("app name", app))?;
-    job.queue.iter().try_for_each(|queue| name::check_queue(queue))?;
+pub(super) fn route_failure(error: &RouteError, identity: &Identity, policy: &Policy) -> Failure {
+    let message = explain::route_error(error, &identity.user, policy);
+    match error {
+        RouteError::NotMember(..) | RouteError::Rejected(_) => Failure::Forbidden(message),
+        RouteError::Unknown(..) | RouteError::Stopped(_) => Failure::Invalid(message),
+    }
+}
+
+/// Adds what the policy gives a job: its queue's constraint, and perhaps a time limit.
+pub(super) fn complete(job: &mut records::Job, policy: &Policy) -> Result<(), Failure> {
+    job.constraint.clone_from(&job.own_constraint);
+    let mut request = convert::request(job);
+    policy.complete(&convert::owner(job), &mut request);
+    job.constraint = request.constraint.to_string();
+    job.time_limit_ms = request.time_limit.map(|limit| limit.as_millis() as u64);
+    label::constraint(&job.constraint).map(drop).map_err(Failure::Invalid)
+}
+
+fn check(engine: &mut Engine, job: &records::Job) -> Result<(), Failure> {
+    let tasks = job.indexes.iter().map(|&(_, count, _)| u64::from(count)).sum::<u64>().max(1);
+    let check = engine.check(&convert::owner(job), &convert::request(job), tasks);
+    check.map_err(|refusal| Failure::Invalid(explain::refusal(&refusal)))
+}
+
+fn enter(engine: &mut Engine, now: Time, submission: &Submission, hold: bool) {
+    engine.submit(now, submission).expect("the check found every resource that it names");
+    if hold {
+        engine.hold(now, submission.jobs);
+    }
+}
+
+/// Checks what a job asks for, as far as that does not depend on the cluster. A client may be any
+/// program, so none of it is left to ours.
+pub(super) fn validate_record(job: &records::Job, queue: Option<&str>) -> Result<(), String> {
+    name::check("user name", &job.user)?;
+    name::check("app name", &job.app)?;
+    queue.into_iter().try_for_each(name::check_queue)?;
     job.name.iter().try_for_each(|text| name::check("job name", &text.replace('/', "-")))?;
     job.gpu_model.iter().try_for_each(|model| name::check("GPU model", model))?;
     job.resources.keys().try_for_each(|resource| name::check_custom_resource(resource))?;
-    job.array.iter().try_for_each(validate_array)?;
-
-    let command = &job.command;
-    let strings = || command.arguments.iter().chain([&command.directory]).chain(&job.output);
-    let size = strings()
-        .chain([&command.environment])
-        .chain(&command.script)
-        .map(|it| it.len() + 1)
-        .sum::<usize>();
-    let times = job.time_limit_ms.into_iter().chain(job.warning.map(|it| it.lead_ms));
-    let faults = [
-        (command.arguments.first().is_none_or(|it| it.is_empty()), "the command is empty"),
-        (strings().any(|it| it.contains(&0)), "the command or a path contains a zero byte"),
-        (!command.directory.starts_with(b"/"), "the working directory is not an absolute path"),
-        (job.output.as_ref().is_some_and(|it| it.is_empty()), "the output path is empty"),
-        (
-            size > LARGEST_COMMAND,
-            "the command, script and environment may be at most 8MiB together",
-        ),
+    label::constraint(&job.own_constraint)?;
+    let times = job.time_limit_ms.into_iter().chain(job.warning.map(|(_, lead_ms)| lead_ms));
+    first_of([
         (job.millicpus == 0, "a job needs more than 0 CPUs"),
         (job.memory.is_some_and(|it| it < LEAST_MEMORY), "a memory limit must be at least 1MiB"),
         (job.nodes == 0, "a job needs at least 1 node"),
@@ -145,10 +187,35 @@ fn validate(job: &NewJob, charged: &Identity) -> Result<(), String> {
             "a time limit must be more than 0; leave it out for no limit",
         ),
         (times.max() > Some(LONGEST_TIME_MS), "a time may be at most 100 years"),
+    ])
+}
+
+fn first_of<const N: usize>(faults: [(bool, &str); N]) -> Result<(), String> {
+    faults.iter().find(|fault| fault.0).map_or(Ok(()), |fault| Err(fault.1.to_owned()))
+}
+
+/// The same, of what cannot be changed afterwards.
+fn validate(job: &NewJob) -> Result<(), String> {
+    job.array.iter().try_for_each(validate_array)?;
+    let command = &job.command;
+    let strings = || command.arguments.iter().chain([&command.directory]).chain(&job.output);
+    let size = strings()
+        .chain([&command.environment])
+        .chain(&command.script)
+        .map(|it| it.len() + 1)
+        .sum::<usize>();
+    first_of([
+        (command.arguments.first().is_none_or(|it| it.is_empty()), "the command is empty"),
+        (strings().any(|it| it.contains(&0)), "the command or a path contains a zero byte"),
+        (!command.directory.starts_with(b"/"), "the working directory is not an absolute path"),
+        (job.output.as_ref().is_some_and(|it| it.is_empty()), "the output path is empty"),
+        (
+            size > LARGEST_COMMAND,
+            "the command, script and environment may be at most 8MiB together",
+        ),
         (job.warning.is_some_and(|it| !(1..32).contains(&it.signal)), "there is no such signal"),
         (job.after.len() > MOST_DEPENDENCIES, "a job may depend on at most 10000 others"),
-    ];
-    faults.iter().find(|fault| fault.0).map_or(Ok(()), |fault| Err(fault.1.to_owned()))
+    ])
 }
 
 fn validate_array(array: &Array) -> Result<(), String> {
@@ -173,6 +240,10 @@ fn split(job: NewJob, caller: &Caller) -> (records::Job, records::Command, Secre
     let record = records::Job {
         submitter: caller.identity.user.clone(),
         app: job.app.unwrap_or_else(|| "default".to_owned()),
+        class: job.class,
+        qos: job.qos,
+        nice: job.nice,
+        own_constraint: job.constraint.unwrap_or_default(),
         name: job.name,
         program: String::from_utf8_lossy(program).chars().take(64).collect(),
         millicpus: job.millicpus,

@@ -1,0 +1,61 @@
+//! `maintenance add`, `remove` and `list`.
+
+use anyhow::Result;
+use apportion_api::administration::Administration;
+use clap::Subcommand;
+
+use crate::connection::Connection;
+use crate::table::{Table, print_json, say};
+use crate::{Format, time, values};
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Maintenance {
+    /// Start no job that would be running then; stop none. For administrators
+    Add {
+        /// When it begins, such as "2030-03-01 08:00"
+        #[arg(long, value_name = "TIME", value_parser = time::read, required_unless_present = "delay")]
+        at: Option<u64>,
+        /// How long from now it begins
+        #[arg(long = "in", value_name = "DURATION", value_parser = values::milliseconds, conflicts_with = "at", allow_hyphen_values = true)]
+        delay: Option<u64>,
+        /// How long it lasts
+        #[arg(long = "for", value_name = "DURATION", value_parser = values::milliseconds, allow_hyphen_values = true)]
+        length: u64,
+        /// What it is for
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Call maintenance off, or end it early. For administrators
+    Remove {
+        /// Its number in the list
+        id: u64,
+    },
+    /// List maintenance that is planned or under way
+    List(Format),
+}
+
+pub(crate) fn maintenance(mut connection: Connection, command: Maintenance) -> Result<()> {
+    let act = match command {
+        Maintenance::Add { at, delay, length, reason } => {
+            let start_ms = at.unwrap_or((time::now() * 1000.0) as u64 + delay.unwrap_or(0));
+            Administration::AddMaintenance { start_ms, length_ms: length, reason }
+        }
+        Maintenance::Remove { id } => Administration::RemoveMaintenance(id),
+        Maintenance::List(Format { json: true }) => {
+            return Ok(print_json(&connection.maintenance()?)?);
+        }
+        Maintenance::List(_) => {
+            let mut table = Table::new([">ID", "BEGINS", "ENDS", "REASON"]);
+            for row in connection.maintenance()? {
+                table.push([
+                    row.id.to_string(),
+                    time::show(row.start),
+                    time::show(row.end),
+                    row.reason.unwrap_or_default(),
+                ]);
+            }
+            return Ok(table.print()?);
+        }
+    };
+    connection.administer(act).map(|done| say(&done))
+}

@@ -1,0 +1,175 @@
+//! The `apportion` command, as a library for programs that add orders of their own.
+
+mod commands;
+mod connection;
+mod files;
+mod script;
+mod table;
+mod time;
+mod values;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use apportion_api::Action;
+pub use apportion_engine::{Applicant, Basis, Order, OrderBy, Sibling};
+use apportion_notation::policy::Orders;
+use clap::{Args, Parser, Subcommand};
+
+use crate::commands::{
+    audit, control, cycle, daemon, demo, jobs, logs, maintenance, policy, set_aside, shares, show,
+    simulate, submit, update, usage, wait, why,
+};
+use crate::connection::Connection;
+
+/// Runs people's jobs on shared machines: lends what is idle, and takes it back in minutes.
+#[derive(Debug, Parser)]
+#[command(name = "apportion", version, max_term_width = 100)]
+#[command(after_help = "To see it work, run `apportion demo`. To use it, run `apportion up`, \
+                        and then `apportion run -- echo hello`.")]
+struct Cli {
+    /// The server's state folder [default: your own server's, else the machine's]
+    #[arg(long, global = true, env = "APPORTION_DIR", value_name = "FOLDER", display_order = 900)]
+    dir: Option<OsString>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run a server, and an agent for this machine
+    #[command(after_help = "Example: apportion up --cpus 16 --policy lab.toml")]
+    Up(daemon::Up),
+    /// Queue a job, and print its id
+    #[command(after_help = "Examples:\n  apportion submit --cpus 4 --time 2h -- make -j4\n  \
+                            apportion submit --array 1-100%10 sweep.sh")]
+    Submit(submit::Submit),
+    /// Run a job, show its output, and exit with its code
+    #[command(after_help = "Example: apportion run --memory 8GiB -- python3 train.py")]
+    Run(submit::Job),
+    /// List the jobs that are waiting or running
+    #[command(after_help = "Example: apportion jobs --all --user jane")]
+    Jobs(jobs::Jobs),
+    /// Show all about one job, and why it waits or how it ended
+    #[command(after_help = "Example: apportion show 42")]
+    Show(show::Show),
+    /// Say all that keeps a job waiting, when it may start, and what would start it now
+    #[command(after_help = "Example: apportion why 42")]
+    Why(show::Show),
+    /// Change a job that waits, keeping its id and its place
+    #[command(after_help = "Example: apportion update 42 --time 3d --cpus 4")]
+    Update(update::Update),
+    /// Print a job's output
+    #[command(after_help = "Example: apportion logs -f 42")]
+    Logs(logs::Logs),
+    /// Wait for jobs to end, and exit with 0 only if all succeeded
+    #[command(after_help = "Example: apportion wait $(apportion submit --array 1-10 sweep.sh)")]
+    Wait(Ids),
+    /// End jobs, and those that depend on them
+    #[command(after_help = "Example: apportion cancel 42 43")]
+    Cancel(Ids),
+    /// Keep waiting jobs from starting
+    #[command(after_help = "Example: apportion hold 42")]
+    Hold(Ids),
+    /// Let held jobs start
+    #[command(after_help = "Example: apportion release 42")]
+    Release(Ids),
+    /// Show who holds what, against what they are due
+    #[command(after_help = "Example: apportion shares --json")]
+    Shares(Format),
+    /// Show everyone's past usage and priorities, or change them
+    #[command(
+        after_help = "Examples:\n  apportion usage\n  apportion usage set bob --factor 2000 --for 7d\n  \
+                            apportion usage reset --all"
+    )]
+    Usage(usage::Usage),
+    /// Check, apply or show the sharing policy
+    #[command(subcommand, after_help = "Example: apportion policy apply lab.toml")]
+    Policy(policy::Policy),
+    /// Pause scheduling, resume it, or run one cycle by hand. For administrators
+    #[command(subcommand, after_help = "Example: apportion cycle run --dry-run")]
+    Cycle(cycle::Cycle),
+    /// Keep a node, or part of one, for a queue
+    #[command(subcommand, after_help = "Example: apportion set-aside add physics node7 --cpus 8")]
+    SetAside(set_aside::SetAside),
+    /// Plan times at which nothing should be running
+    #[command(subcommand, after_help = "Example: apportion maintenance add --in 4d --for 6h")]
+    Maintenance(maintenance::Maintenance),
+    /// List what administrators have done
+    #[command(after_help = "Example: apportion audit --last 20")]
+    Audit(audit::Audit),
+    /// Run a scenario file in virtual time
+    #[command(after_help = "Example: apportion simulate examples/bob-and-jane.toml")]
+    Simulate(simulate::Simulate),
+    /// Watch borrowed share come back, with real processes on a throwaway server
+    Demo,
+    /// Run a server alone
+    #[command(after_help = "Example: apportion server --dir /var/lib/apportion")]
+    Server(daemon::ServerAlone),
+    /// Run an agent alone, for a server on this machine
+    #[command(after_help = "Example: apportion agent --dir /var/lib/apportion")]
+    Agent(daemon::AgentAlone),
+    /// Be the parent of an agent's jobs. The agent starts this.
+    #[command(hide = true)]
+    Keeper { folder: PathBuf },
+}
+
+#[derive(Debug, Args)]
+struct Ids {
+    /// Jobs, tasks, or whole arrays
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCode> {
+    let dir = dir.filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    let connect = || Connection::open(dir.as_deref());
+    match command {
+        Command::Run(job) => return submit::run(connect()?, job),
+        Command::Wait(Ids { ids }) => return wait::wait(connect()?, ids),
+        Command::Simulate(arguments) => return simulate::simulate(&arguments, orders),
+        Command::Up(arguments) => daemon::up(dir, &arguments, orders),
+        Command::Server(arguments) => daemon::server(dir, &arguments, orders),
+        Command::Agent(arguments) => daemon::agent(dir, &arguments),
+        Command::Keeper { folder } => daemon::keeper(&folder),
+        Command::Submit(arguments) => submit::submit(connect()?, arguments),
+        Command::Jobs(arguments) => jobs::jobs(connect()?, arguments),
+        Command::Show(arguments) => show::show(connect()?, &arguments),
+        Command::Logs(arguments) => logs::logs(connect()?, &arguments),
+        Command::Cancel(Ids { ids }) => control::control(connect()?, Action::Cancel, &ids),
+        Command::Hold(Ids { ids }) => control::control(connect()?, Action::Hold, &ids),
+        Command::Release(Ids { ids }) => control::control(connect()?, Action::Release, &ids),
+        Command::Shares(format) => shares::shares(connect()?, format),
+        Command::Policy(arguments) => policy::policy(connect, arguments, orders),
+        Command::Why(arguments) => why::why(connect()?, &arguments),
+        Command::Update(arguments) => update::update(connect()?, arguments),
+        Command::Usage(arguments) => usage::usage(connect()?, arguments),
+        Command::SetAside(command) => set_aside::set_aside(connect()?, command),
+        Command::Maintenance(command) => maintenance::maintenance(connect()?, command),
+        Command::Audit(arguments) => audit::audit(connect()?, &arguments),
+        Command::Cycle(command) => cycle::cycle(connect()?, &command),
+        Command::Demo => demo::demo(),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
+
+/// Runs the command line. A policy may name these orders, beside the built-in ones.
+pub fn main(orders: &'static [OrderBy]) -> ExitCode {
+    dispatch(Cli::parse(), orders).unwrap_or_else(|error| {
+        // Whoever read our output has seen enough, as `head` does.
+        if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
+            return ExitCode::from(128 + 13);
+        }
+        table::say(&format!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
