@@ -7,7 +7,7 @@ mod site;
 use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
-use apportion_api::{Client, NewJob, Request};
+use apportion_api::{Client, Listing, NewJob, Request};
 use nix::sys::signal::Signal;
 
 use crate::site::{Site, run};
@@ -15,6 +15,7 @@ use crate::site::{Site, run};
 const TASKS: u32 = 5000;
 const ROUNDS: usize = 5;
 const WAITING: u64 = 200_000;
+const CLIENTS: u64 = 16;
 
 fn median<T: PartialOrd + Copy>(mut samples: Vec<T>) -> T {
     samples.sort_by(|a, b| a.partial_cmp(b).expect("no sample is NaN"));
@@ -62,19 +63,20 @@ fn array_beside_xargs(site: &Site) {
     );
 }
 
-fn waiting_jobs(site: &mut Site) {
-    site.submit("--cpus 2", site::UNTIL_GO);
-    let before = site.resident_bytes("up");
+/// Submits half of the waiting jobs, in twenty apps, and returns how long that took.
+fn submit_half(site: &Site, half: u64) -> Duration {
     let submit = |client: u64| {
         let mut connection = Client::connect(&site.state).expect("the server is up");
         let arguments = vec![b"true".to_vec().into()];
         let (directory, environment) = (b"/".to_vec().into(), vec![b'x'; 4096].into());
         let command =
             apportion_api::Command { arguments, directory, environment, ..Default::default() };
-        for number in 0..WAITING / 16 {
+        for number in half * WAITING / CLIENTS / 2..(half + 1) * WAITING / CLIENTS / 2 {
             let key = (u128::from(client) << 64 | u128::from(number)).to_be_bytes();
+            let app = Some(format!("app{}", number % 20));
             let job = NewJob {
                 key,
+                app,
                 millicpus: 1000,
                 nodes: 1,
                 command: command.clone(),
@@ -83,12 +85,41 @@ fn waiting_jobs(site: &mut Site) {
             connection.call(&Request::Submit(Box::new(job))).expect("the job is valid");
         }
     };
-    let elapsed = timed(|| {
+    timed(|| {
         std::thread::scope(|scope| {
-            (0..16).for_each(|client| drop(scope.spawn(move || submit(client))))
+            (0..CLIENTS).for_each(|client| drop(scope.spawn(move || submit(client))))
         })
-    });
-    let each = (site.resident_bytes("up") - before) / WAITING;
+    })
+}
+
+/// The whole command, and the slowest answer that another client gets meanwhile.
+fn why(site: &Site, id: u64) {
+    let mut connection = Client::connect(&site.state).expect("the server is up");
+    let (mut slowest, mut times) = (Vec::new(), Vec::new());
+    for _ in 0..21 {
+        times.push(timed(|| drop(site.run(&format!("why {id}")).ok())));
+        let (mut asker, mut longest) = (site.spawn(&format!("why {id}")), Duration::ZERO);
+        while asker.try_wait().expect("it is our child").is_none() {
+            longest =
+                longest.max(timed(|| drop(connection.call(&Request::List(Listing::SetAside)))));
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        slowest.push(longest);
+    }
+    let (typical, pause) = (median(times), median(slowest));
+    println!(
+        "`why` with {} waiting: median {typical:.1?}, and scheduling paused {pause:.1?}",
+        WAITING / 2
+    );
+}
+
+fn waiting_jobs(site: &mut Site) {
+    let first = site.submit("--cpus 2 --protect", site::UNTIL_GO);
+    let before = site.resident_bytes("up");
+    let elapsed = submit_half(site, 0);
+    let each = (site.resident_bytes("up") - before) / (WAITING / 2);
+    why(site, first + WAITING / 2);
+    let elapsed = elapsed + submit_half(site, 1);
     let rate = WAITING as f64 / elapsed.as_secs_f64();
     println!(
         "{WAITING} separate submissions from 16 clients: {rate:.0}/s, and {each} bytes of memory each"

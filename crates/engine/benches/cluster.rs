@@ -1,5 +1,6 @@
 //! The engine on one core: 10,000 nodes, 1,000 users and a million waiting jobs, with history and
 //! reclaim on. Run it with `cargo bench --bench cluster`, and `-- plain` or `-- mixed` for one site.
+//! With `-- orders` it compares each built-in order, with limits on, with the default policy.
 //!
 //! Each rate is of the whole loop: exits, new submissions and cycles, and this driver too.
 
@@ -8,8 +9,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use apportion_engine::{
-    Effect, Engine, JobId, JobRange, NodeSpec, Outcome, Owner, Policy, Queue, Request, Submission,
-    Time, Weight,
+    ANY, Base, Bound, Component, Credential, Effect, Engine, Factor, JobId, JobRange, Limit,
+    NodeSpec, OrderBy, Outcome, Owner, Percentage, Policy, Queue, Request, Submission, Target,
+    TargetKind, Term, Time, User as UserSettings, Weight,
 };
 use fastrand::Rng;
 
@@ -19,6 +21,7 @@ const WAITING: usize = 1_000_000;
 const PLACEMENTS: u64 = 300_000;
 const GIB: u64 = 1 << 30;
 
+#[derive(Clone, Copy)]
 struct Workload {
     name: &'static str,
     description: &'static str,
@@ -59,6 +62,34 @@ const MIXED: Workload = Workload {
     array_size: 1,
 };
 
+/// Limits that bind. An equal part is 0.1% of the cluster for a user, and 1% for a lab.
+fn add_limits(policy: &mut Policy, order: OrderBy) {
+    let part = |percent| Limit::Every(Bound::Percentage(Percentage { percent, of: Base::Cluster }));
+    let cpus = |percent| {
+        Limit::Each(
+            [("cpu".to_owned(), Bound::Percentage(Percentage { percent, of: Base::Cluster }))]
+                .into(),
+        )
+    };
+    let mut user = UserSettings::default();
+    (user.terms.hard.running, user.terms.hard.max, user.terms.soft.max) =
+        (Some(250), cpus(0.2), cpus(0.11));
+    user.terms.target = Some(Target { percent: 0.1, kind: TargetKind::Exactly });
+    policy.users.insert(ANY.to_owned(), user);
+    for queue in &mut policy.queues {
+        (queue.max, queue.terms.hard.running, queue.each_user.minimum_part) =
+            (part(1.4), Some(2000), Some(0.25));
+    }
+    let factors = [
+        (Factor::Shortfall(Credential::User), 100.0),
+        (Factor::Expansion, 10.0),
+        (Factor::Cpus, 1.0),
+    ];
+    let terms = factors.map(|(factor, weight)| Term { factor, weight, per: 1.0, cap: None }).into();
+    policy.priority.components.push(Component { name: "others", weight: 1.0, cap: None, terms });
+    policy.order = order;
+}
+
 struct User {
     owner: Owner,
     requests: Vec<Request>,
@@ -87,15 +118,17 @@ struct Site {
 }
 
 impl Site {
-    fn new(workload: Workload) -> Self {
+    /// With an order, limits are on too.
+    fn new(workload: Workload, order: Option<OrderBy>) -> Self {
         let mut random = Rng::with_seed(1);
         let path = |number: usize| format!("division{}/lab{}", number % 10, number / 10);
         let queue = |number| Queue {
             weight: Weight::Fixed(1.0 + (number % 3) as f64),
             ..Queue::new(path(number))
         };
-        let policy =
+        let mut policy =
             Policy { queues: (0..workload.queues).map(queue).collect(), ..Policy::default() };
+        order.into_iter().for_each(|order| add_limits(&mut policy, order));
         let mut engine = Engine::new(Time::ZERO, policy);
         for (number, &(cpus, gpus)) in workload.nodes.iter().cycle().take(NODES).enumerate() {
             let capacity = [("cpu", cpus * 1000), ("memory", cpus * 4 * GIB), ("gpu", gpus)];
@@ -173,7 +206,7 @@ impl Site {
         }
     }
 
-    fn measure(&mut self, label: &str, placements: u64, mut work: impl FnMut(&mut Self)) {
+    fn measure(&mut self, label: &str, placements: u64, mut work: impl FnMut(&mut Self)) -> f64 {
         let (start, before) = (Instant::now(), (self.placements, self.evictions));
         while self.placements - before.0 < placements {
             work(self);
@@ -181,22 +214,40 @@ impl Site {
         let (placed, evicted) = (self.placements - before.0, self.evictions - before.1);
         let rate = placed as f64 / start.elapsed().as_secs_f64();
         println!("  {label:<36}{rate:>8.0} placements/s  ({placed} placed, {evicted} evicted)");
+        rate
     }
 }
 
+/// The two rates of turnover.
+fn run(workload: Workload, order: Option<OrderBy>) -> [f64; 2] {
+    let policy = order.map_or("the default policy".to_owned(), |it| format!("{it:?} with limits"));
+    println!("{}, under {policy}: {}", workload.name, workload.description);
+    let mut site = Site::new(workload, order);
+    (0..WAITING).for_each(|number| site.add_job(number % USERS));
+    site.measure("filling the empty cluster", 1, Site::cycle);
+    (0..site.placements as usize).for_each(|number| site.add_job(number % USERS));
+    let each = |period| move |site: &mut Site| site.play_second(period);
+    site.measure("turnover, while it settles", PLACEMENTS, each(Duration::from_secs(1)));
+    [
+        site.measure("turnover, a cycle each second", PLACEMENTS, each(Duration::from_secs(1))),
+        site.measure("turnover, a cycle for each exit", PLACEMENTS / 3, each(Duration::ZERO)),
+    ]
+}
+
 fn main() {
-    let chosen = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    for workload in
-        [PLAIN, MIXED].into_iter().filter(|it| chosen.as_ref().is_none_or(|name| name == it.name))
-    {
-        println!("{}: {}", workload.name, workload.description);
-        let mut site = Site::new(workload);
-        (0..WAITING).for_each(|number| site.add_job(number % USERS));
-        site.measure("filling the empty cluster", 1, Site::cycle);
-        (0..site.placements as usize).for_each(|number| site.add_job(number % USERS));
-        let each = |period| move |site: &mut Site| site.play_second(period);
-        site.measure("turnover, while it settles", PLACEMENTS, each(Duration::from_secs(1)));
-        site.measure("turnover, a cycle each second", PLACEMENTS, each(Duration::from_secs(1)));
-        site.measure("turnover, a cycle for each exit", PLACEMENTS / 3, each(Duration::ZERO));
+    let is_named = |name: &str| std::env::args().any(|argument| argument == name);
+    let any_site = !is_named(PLAIN.name) && !is_named(MIXED.name);
+    for workload in [PLAIN, MIXED].into_iter().filter(|it| any_site || is_named(it.name)) {
+        let default = run(workload, None);
+        for order in
+            OrderBy::BUILT_IN.into_iter().filter(|it| is_named("orders") || is_named(it.name()))
+        {
+            let rates = run(workload, Some(order));
+            println!(
+                "  time against the default: {:.2} and {:.2}",
+                default[0] / rates[0],
+                default[1] / rates[1]
+            );
+        }
     }
 }

@@ -259,7 +259,7 @@ impl Engine {
             Some((node, class)) => Refusal::TooLarge {
                 asked: self.cluster.catalog.named(asked),
                 node: node.name().to_owned(),
-                largest: self.cluster.catalog.named(&class.capacity),
+                largest: self.cluster.catalog.named(&class.build.own.plus(&self.cluster.pools)),
             },
             None => Refusal::UnknownNode(shape.request.node.clone().unwrap_or_default()),
         }

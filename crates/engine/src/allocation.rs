@@ -13,7 +13,6 @@ use crate::accounts::BadgeId;
 use crate::backlog::{BatchId, GroupKey};
 use crate::cluster::{NodeId, Occupant, Term};
 use crate::engine::{Effect, Engine};
-use crate::gates::Gate;
 use crate::job::{JobId, JobRange};
 use crate::resources::{ResourceId, Resources};
 use crate::shapes::ShapeId;
@@ -305,6 +304,7 @@ impl Engine {
         }
         self.tree.update(allocation.app, |member| member.standing -= &allocation.total);
         self.sequence.rerank_lineage(&self.tree, allocation.app);
+        self.open_maximums(allocation.app);
     }
 
     /// Takes a job that is going anyway out of all that might make it go.
@@ -372,9 +372,7 @@ impl Engine {
             tally.jobs -= 1;
             tally.allocated -= total;
         });
-        for queue in self.tree.ancestors(app).filter(|&it| !self.tree[it].max.is_open()) {
-            self.gates.open(Gate::Max(queue));
-        }
+        self.open_maximums(app);
         self.tree[app].holdings.retain(|(kind, held)| {
             if *kind == total.kind() {
                 *held -= total;

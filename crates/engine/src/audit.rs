@@ -130,7 +130,7 @@ impl Engine {
             }
         }
         let seats = groups.keys().filter_map(|key| {
-            Some((*key, self.backlog.groups[key].seat?.0, self.place_of_group(*key)))
+            Some((*key, self.backlog.groups[key].tier?, self.place_of_group(*key)))
         });
         assert_eq!(self.sequence.audit(&self.tree), seats.collect());
         assert_eq!(self.backlog.groups.len(), groups.len());
@@ -139,7 +139,7 @@ impl Engine {
             assert_eq!(group.offered, offered);
             let tier = self.verdict(key).0;
             assert!(
-                tier.is_none() || group.seat.is_some_and(|seat| Some(seat.0) <= tier),
+                tier.is_none() || (group.tier.is_some() && group.tier <= tier),
                 "a gate is stuck"
             );
             let nodes = self.cluster.nodes.iter();

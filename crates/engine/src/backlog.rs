@@ -9,7 +9,7 @@ use crate::accounts::BadgeId;
 use crate::engine::Engine;
 use crate::gates::Gate;
 use crate::job::{JobId, JobRange};
-use crate::order::{Place, Tier};
+use crate::order::{Place, Sequence, Tier};
 use crate::shapes::ShapeId;
 use crate::table::{Id, Table, define_id};
 use crate::tasks::Tasks;
@@ -114,12 +114,13 @@ impl GroupKey {
 }
 
 /// The jobs on offer that have one key.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Group {
     pub(crate) batches: BTreeMap<JobRank, BatchId>,
     pub(crate) offered: u64,
-    /// Where it is in the sequence. With none, it is behind its gate.
-    pub(crate) seat: Option<(Tier, Place)>,
+    /// With none, it is out of the sequence until its gate opens.
+    pub(crate) tier: Option<Tier>,
+    pub(crate) place: Place,
     pub(crate) gate: Option<Gate>,
 }
 
@@ -200,9 +201,16 @@ impl Engine {
             return;
         }
 
-        let group = self.backlog.groups.entry(key).or_default();
+        let new_group = || Group {
+            batches: BTreeMap::new(),
+            offered: 0,
+            tier: None,
+            place: (0, rank.1),
+            gate: None,
+        };
+        let group = self.backlog.groups.entry(key).or_insert_with(new_group);
         group.offered = group.offered + u64::from(after) - u64::from(before);
-        let (is_new, tier) = (group.batches.is_empty(), group.seat.map(|(tier, _)| tier));
+        let (is_new, tier) = (group.batches.is_empty(), group.tier);
         if before == 0 {
             group.batches.insert(rank, id);
             self.ageing.join(self.tree.user_of(key.app), in_line);
@@ -212,16 +220,17 @@ impl Engine {
         } else {
             return;
         }
+        if group.batches.is_empty() {
+            let place = group.place;
+            self.gates.shift(key, group.gate, None);
+            self.seat(key, None, place);
+            self.backlog.groups.remove(&key);
+            return self.update_activity(key.app);
+        }
+        self.seat(key, tier, self.place_of_group(key));
         if is_new {
             self.update_activity(key.app);
             self.regate(key);
-        } else if group.batches.is_empty() {
-            self.gates.shift(key, group.gate, None);
-            self.seat(key, None);
-            self.backlog.groups.remove(&key);
-            self.update_activity(key.app);
-        } else if tier.is_some() {
-            self.seat(key, tier);
         }
     }
 
@@ -241,46 +250,45 @@ impl Engine {
         self.place_of(&self.backlog[batch])
     }
 
-    /// Gives a group its place in a tier of the sequence, or takes it out.
-    pub(crate) fn seat(&mut self, key: GroupKey, tier: Option<Tier>) {
-        let to = tier.map(|tier| (tier, self.place_of_group(key)));
+    /// Gives a group its place in a tier of the sequence, or outside it.
+    pub(crate) fn seat(&mut self, key: GroupKey, tier: Option<Tier>, place: Place) {
         let group = self.backlog.groups.get_mut(&key).expect("the group is on offer");
-        let from = std::mem::replace(&mut group.seat, to);
+        let (former_tier, former_place) =
+            (std::mem::replace(&mut group.tier, tier), std::mem::replace(&mut group.place, place));
         let (owner, kind) =
             (self.tree[key.app].line.unwrap_or(key.app), self.shapes[key.shape].kind);
-        let mut shift =
-            |tier, from, to| self.sequence.shift(&self.tree, (owner, (tier, kind), key), from, to);
-        match (from, to) {
-            (Some((before, from)), Some((after, to))) if before == after => {
-                shift(after, Some(from), Some(to))
-            }
-            _ => {
-                from.into_iter().for_each(|(tier, place)| shift(tier, Some(place), None));
-                to.into_iter().for_each(|(tier, place)| shift(tier, None, Some(place)));
-            }
+        let mut shift = |tier: Option<Tier>, from, to| {
+            tier.into_iter().for_each(|tier| {
+                self.sequence.shift(&self.tree, (owner, (tier, kind), key), from, to)
+            });
+        };
+        if former_tier == tier {
+            return shift(tier, Some(former_place), Some(place));
         }
-        match (from, to) {
-            (None, Some(_)) => self.shapes.begin_waiting(key.shape),
-            (Some(_), None) => self.shapes.end_waiting(key.shape),
+        shift(former_tier, Some(former_place), None);
+        shift(tier, None, Some(place));
+        match [former_tier, tier].map(Tier::is_served) {
+            [false, true] => self.shapes.begin_waiting(key.shape),
+            [true, false] => self.shapes.end_waiting(key.shape),
             _ => {}
         }
     }
 
-    fn seated(&self) -> Vec<(GroupKey, Tier)> {
-        self.backlog.groups.iter().filter_map(|(&key, group)| Some((key, group.seat?.0))).collect()
-    }
-
-    /// Follows keys that have changed.
-    pub(crate) fn reseat_all(&mut self) {
-        self.seated().into_iter().for_each(|(key, tier)| self.seat(key, Some(tier)));
-    }
-
-    /// Fills a sequence that has been emptied.
-    pub(crate) fn seat_all_afresh(&mut self) {
-        for (key, tier) in self.seated() {
-            self.backlog.groups.entry(key).and_modify(|group| group.seat = None);
-            self.shapes.end_waiting(key.shape);
-            self.seat(key, Some(tier));
+    /// Follows keys that have changed. With `afresh`, so may the lanes that groups belong in.
+    pub(crate) fn reseat_all(&mut self, afresh: bool) {
+        if afresh {
+            self.sequence = Sequence::default();
+        }
+        for (key, tier) in
+            self.backlog.groups.iter().map(|(&key, it)| (key, it.tier)).collect::<Vec<_>>()
+        {
+            if afresh {
+                self.backlog.groups.entry(key).and_modify(|group| group.tier = None);
+                if Tier::is_served(tier) {
+                    self.shapes.end_waiting(key.shape);
+                }
+            }
+            self.seat(key, tier, self.place_of_group(key));
         }
     }
 }

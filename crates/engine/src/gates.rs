@@ -15,7 +15,7 @@ use crate::tree::MemberId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Gate {
     Account(AccountId),
-    /// A queue's maximum, where there is no reclaim within it to wait for.
+    /// A queue's maximum, or at the root what the cluster counts.
     Max(MemberId),
     Maintenance,
 }
@@ -138,10 +138,8 @@ impl Engine {
                 .iter()
                 .any(|(it, max)| shape.least.get(it) > max.saturating_sub(queue.committed(it)))
         };
-        if self.resolved.plain
-            && let Some(queue) = self.tree.ancestors(app).find(is_full)
-        {
-            return (None, Some(Gate::Max(queue)));
+        if let Some(queue) = self.tree.ancestors(app).find(is_full) {
+            return ((!self.resolved.plain).then_some(Tier::Capped), Some(Gate::Max(queue)));
         }
         match soft {
             _ if self.tree[app].nice => (Some(Tier::Nice), None),
@@ -155,8 +153,9 @@ impl Engine {
         let (tier, gate) = self.verdict(key);
         let group = self.backlog.groups.get_mut(&key).expect("the group is on offer");
         self.gates.shift(key, std::mem::replace(&mut group.gate, gate), gate);
-        if group.seat.map(|(tier, _)| tier) != tier {
-            self.seat(key, tier);
+        if group.tier != tier {
+            let place = group.place;
+            self.seat(key, tier, place);
         }
         tier
     }
@@ -166,11 +165,25 @@ impl Engine {
         let mut moved = false;
         while let Some(gate) = self.gates.opened.pop_first() {
             for key in self.gates.behind(gate).collect::<Vec<_>>() {
-                let before = self.backlog.groups[&key].seat.map(|(tier, _)| tier);
+                let before = self.backlog.groups[&key].tier;
                 moved |= self.regate(key) != before;
             }
         }
         moved
+    }
+
+    /// Follows a fall in what counts against the maximums over an app.
+    pub(crate) fn open_maximums(&mut self, app: MemberId) {
+        for queue in self.tree.ancestors(app).filter(|&it| !self.tree[it].max.is_open()) {
+            self.gates.open(Gate::Max(queue));
+        }
+    }
+
+    /// Whether a group is neither nice nor past a soft limit, and so may have jobs evicted for it.
+    pub(crate) fn may_claim(&self, GroupKey { app, shape, badge }: GroupKey) -> bool {
+        let mut accounts = self.accounts[badge].limited.iter().map(|&id| &self.accounts[id]);
+        !self.tree[app].nice
+            && accounts.all(|it| it.excesses(&it.soft, &self.shapes[shape].least).next().is_none())
     }
 
     /// Lowers `headroom` to what a badge's accounts leave. `own_claim` is any that the start replaces.

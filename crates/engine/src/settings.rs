@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::engine::Engine;
 use crate::job::Owner;
-use crate::order::{Basis, OrderBy, Sequence};
+use crate::order::{Basis, OrderBy};
 use crate::policy::{Limit, Limits, Queue, User, Weight};
 use crate::resources::{Amounts, Ceiling, Resources};
 use crate::scale::Scale;
@@ -113,8 +113,7 @@ impl Engine {
         let after = seating(self);
         let differ = || before.values().zip(after.values());
         if differ().any(|(before, after)| before.0 != after.0) {
-            self.sequence = Sequence::default();
-            self.seat_all_afresh();
+            self.reseat_all(true);
         }
         if differ().any(|(before, after)| before.1 != after.1) {
             self.follow_access();

@@ -119,6 +119,37 @@ fn each_fault_is_named_at_its_place() {
         ("queue.a.max = '50%'\nqueue.'a/b'.max = { gpu = '40%' }", "\"40% of parent\" is 2 GPUs"),
         ("reclaim.after = 120", "needs a unit"),
         ("backfill.reservations = 99999999999999999999999999999999999999999", "far too large"),
+        (
+            "queue.a = { guarantee = { cpu = 9 }, max = { cpu = 8 } }",
+            "`guarantee` is more than `max`",
+        ),
+        ("user.bob = { soft_max_running = 9, max_running = 8 }", "is more than `max_running`"),
+        ("user.bob = { soft_max = '9%', max = '8%' }", "`soft_max` is more than `max`"),
+        ("qos.a = { default_time = '2h', max_time = '1h' }", "is more than `max_time`"),
+        ("queue.a.surplus = false", "needs a `guarantee`"),
+        ("queue.a.each_user.factor = 2", "needs a `guarantee`"),
+        ("queue.a.each_user.max = '10%'", "write \"10% of cluster\""),
+        ("queue.a.each_user.min_percent = 101", "more than 100%"),
+        ("queue.a.max = '2w'", "only a queue's guarantee"),
+        ("queue.a.set_aside = ['n1']", "needs `members`"),
+        ("queue.a.set_aside = [{ cpu = 1 }]", "one of `node` and `label`"),
+        ("queue.'a/*'.set_aside = ['n1']", "made on demand"),
+        ("queue.a.constraint = '(a)'", "may not contain '('"),
+        ("history = { half_life = '1h', windows = { length = '1h', count = 2 } }", "remove one"),
+        ("history.windows = { length = 0, count = 2 }", "more than 0"),
+        ("history.windows = { length = '1h', count = 2, decay = 2 }", "from 0.0 to 1.0"),
+        ("measure = { cpu = 0 }", "nothing has a price"),
+        ("measure = { cpu = 1, largest_of = ['gpu'] }", "`gpu` has no price"),
+        ("measure = 'cpu'\nunmeasured = ['gpu']", "only the dominant measure"),
+        ("resources.cpu = 4", "is built in"),
+        ("user.bob.factor = 0", "from 1 to"),
+        ("user.bob.target = 25", "is not a target"),
+        ("user.'@staff'.max_running = 1", "write [group.staff]"),
+        ("priority.size = { weight = 2 }", "adds up nothing"),
+        ("priority.service.queue_time = -1", "may not lower"),
+        ("placement = [{ queue = 'home/%user' }]", "add [queue.\"home/*\"]"),
+        ("placement = [{ queue = '%usr' }]", "nor one of %user"),
+        ("placement = [{ who = ['bob'] }]", "either `queue` or reject"),
         ("order = 'random'", "cannot be \"random\""),
     ] {
         let error = read(text).unwrap_err();
@@ -135,4 +166,16 @@ fn no_part_of_a_file_makes_the_reader_panic() {
     let refused = (0..whole.len()).filter(|&length| read(&whole.as_bytes()[..length]).is_err());
     assert!(refused.count() > whole.len() / 2);
     assert!(read(format!("a = {}", "[".repeat(100_000))).is_err());
+}
+
+#[test]
+fn every_documented_policy_is_valid() {
+    let pages = [
+        include_str!("../../../docs/policy.md"),
+        include_str!("../../../docs/limits.md"),
+        include_str!("../../../docs/orders.md"),
+    ];
+    let examples = pages.iter().flat_map(|page| page.split("```toml").skip(1));
+    let policies = examples.map(|example| read(example.split("```").next().unwrap()).unwrap());
+    assert_eq!(policies.count(), 7);
 }

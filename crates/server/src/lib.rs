@@ -6,6 +6,7 @@
 
 mod caller;
 mod clock;
+mod connection;
 mod convert;
 mod handle;
 mod listing;

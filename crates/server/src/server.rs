@@ -18,8 +18,8 @@ use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, watch};
 
 use crate::caller::Caller;
+use crate::connection::{self, Shared};
 use crate::scheduler::Scheduler;
-use crate::session::{self, Shared};
 use crate::{caller, handle};
 
 /// So that no one user can take all of the server's descriptors.
@@ -140,7 +140,7 @@ async fn accept(
         // A connection's errors are its own: nearly always, that the peer has gone.
         tokio::spawn(async move {
             match admitted {
-                Ok(_permit) => session::serve(shared, link, credentials, connection).await,
+                Ok(_permit) => connection::serve(shared, link, credentials, connection).await,
                 Err(failure) => link.send(&Err::<Response, _>(failure)).await,
             }
         });

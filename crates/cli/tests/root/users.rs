@@ -218,3 +218,35 @@ fn a_newcomer_sets_nothing() {
     own.wait().unwrap();
     assert!(cpus() == 3 && home.join(".local/state/apportion").is_dir());
 }
+
+#[test]
+fn queues_are_made_by_unix_group_and_run_by_their_own_administrators() {
+    let policy = "queue.'physics/*'.max_running = 1\nqueue.physics.admins = ['bob']\nqueue.shut.stopped = true\n\
+                  qos.high.members = ['@physics']\n\
+                  placement = [{ who = ['@physics'], queue = '%other_group/%user' }, { reject = true }]";
+    let site = shared_machine(policy);
+    let id = run_as(&site, "jane", "submit --hold --qos high -- true").id();
+    assert_eq!(site.job(id)["queue"], "physics/jane");
+    run_as(&site, "bob", "submit -- true").refused("placement rule 2");
+    run_as(&site, "bob", "submit --queue physics --qos high -- true")
+        .refused("not a member of qos high");
+    run_as(&site, "jane", "submit --queue physics/another -- true").refused("not a member");
+    run_as(&site, "jane", "submit --queue shut -- true").refused("is stopped");
+
+    for line in [
+        "usage reset bob",
+        "set-aside remove physics",
+        "maintenance add --in 1h --for 1h",
+        "policy apply --dry-run policy.toml",
+    ] {
+        run_as(&site, "bob", line).refused("only an administrator");
+    }
+    let bobs = run_as(&site, "bob", "submit --hold --queue physics -- true").id();
+    run_as(&site, "jane", &format!("update {bobs} --cpus 2")).refused("only bob");
+    run_as(&site, "bob", &format!("update {id} --queue physics")).refused("only an administrator");
+    run_as(&site, "bob", &format!("logs {id}")).refused("only jane");
+    run_as(&site, "bob", &format!("update {id} --cpus 2")).ok();
+    run_as(&site, "bob", &format!("cancel {id}")).ok();
+    assert_eq!(site.job(id)["reason"], "cancelled by bob");
+    assert!(site.run("audit").ok().contains(&format!("bob   updated job {id}")));
+}

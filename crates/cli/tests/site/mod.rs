@@ -209,6 +209,19 @@ impl Site {
         self.job(id)
     }
 
+    /// Returns the warnings.
+    #[track_caller]
+    pub(crate) fn apply(&self, policy: &str) -> String {
+        self.write("policy.toml", policy);
+        let applied = self.run("policy apply policy.toml");
+        assert_eq!(applied.code, 0, "{applied:?}");
+        applied.stderr
+    }
+
+    pub(crate) fn why(&self, id: u64) -> Value {
+        self.run(&format!("why --json {id}")).json()
+    }
+
     pub(crate) fn share(&self, path: &str) -> Value {
         let shares = self.run("shares --json").json();
         shares

@@ -1,9 +1,12 @@
 //! The binary as its users meet it, with real processes. None of this needs root.
 
+mod administration;
+mod answers;
 mod bad_input;
 #[path = "../site/confinement.rs"]
 mod confinement;
 mod crashes;
+mod founding;
 mod jobs;
 mod sharing;
 #[path = "../site/mod.rs"]

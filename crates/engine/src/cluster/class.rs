@@ -42,10 +42,16 @@ pub(crate) struct Build {
     pub(crate) set_aside: Vec<(Arc<str>, Resources)>,
 }
 
+impl Build {
+    pub(super) fn capacity(&self, pools: &Resources) -> Resources {
+        self.own.plus(&pools.iter().map(|(resource, _)| (resource, 1 << 40)).collect())
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Class {
     pub(crate) build: Build,
-    /// Its own, and all that the cluster counts: the root's maximum is what bounds those.
+    /// Its own, and no end of what the cluster counts: the root's maximum is what bounds that.
     pub(crate) capacity: Resources,
     /// The CPU and memory kept for each idle GPU: one CPU, and that CPU's part of the memory.
     kept_per_gpu: [(ResourceId, u64); 2],
@@ -59,7 +65,7 @@ pub(crate) struct Class {
 
 impl Class {
     pub(crate) fn new(build: Build, pools: &Resources) -> Self {
-        let capacity = build.own.plus(pools);
+        let capacity = build.capacity(pools);
         let per_gpu = capacity.get(ResourceId::CPU).checked_div(capacity.get(ResourceId::GPU));
         let millicpus = per_gpu.unwrap_or(0).min(MILLICPUS_PER_CPU);
         let memory = memory_for(&capacity, millicpus);

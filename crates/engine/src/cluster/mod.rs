@@ -120,7 +120,7 @@ impl Cluster {
 
     fn class_for(&mut self, spec: &NodeSpec) -> Result<ClassId, TooManyResources> {
         let build = self.build_of(spec)?;
-        let capacity = build.own.plus(&self.pools);
+        let capacity = build.capacity(&self.pools);
         let known =
             self.classes.iter().find(|(_, it)| it.capacity == capacity && it.build == build);
         let known = known.map(|(class, _)| class);

@@ -9,7 +9,7 @@ use crate::job::JobId;
 use crate::order::{Rank, Sieve, Tier};
 use crate::resources::{Ceiling, ResourceSet, Resources};
 use crate::shapes::{Shape, ShapeId};
-use crate::tree::MemberId;
+use crate::tree::{MemberId, ROOT};
 
 /// With no more promising nodes than this, looking at each is quicker than the index.
 const FEW_NODES: usize = 16;
@@ -40,12 +40,9 @@ struct Hopeless<'a> {
 
 impl Sieve for Hopeless<'_> {
     fn skips_member(&self, rank: Rank, kind: ResourceSet) -> bool {
-        let Engine { tree, cluster, shapes, .. } = self.engine;
-        let member = &tree[rank.member];
-        let is_full =
-            member.max.iter().any(|(it, max)| kind.contains(it) && member.committed(it) >= max);
-        if is_full || member.parent.is_some() {
-            return is_full;
+        let Engine { cluster, shapes, .. } = self.engine;
+        if rank.member != ROOT {
+            return false;
         }
         let lacks = |&node: &NodeId| !(kind - cluster[node].room_now.kind()).is_empty();
         !self.reserving

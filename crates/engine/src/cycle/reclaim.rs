@@ -112,13 +112,15 @@ impl Engine {
     /// The next job in order that has waited long enough, and would stay within its due.
     fn next_claimant(&mut self) -> Option<(Stop, BatchId)> {
         loop {
-            let stop = self.sequence.next(self, Tier::Regular, &Content(&self.tree))?;
-            if self.is_gated(stop.group, Tier::Regular) {
+            let next = |tier| Some((tier, self.sequence.next(self, tier, &Content(&self.tree))?));
+            let (tier, stop) = next(Tier::Regular).or_else(|| next(Tier::Capped))?;
+            if self.is_gated(stop.group, tier) {
                 continue;
             }
             let GroupKey { app, shape, .. } = stop.group;
             let shape = &self.shapes[shape];
             if let Some(after) = self.tree[app].reclaim.after
+                && self.may_claim(stop.group)
                 && shape.most > 0
                 && self.admits_protected(app, shape)
                 && Claimant::new(self, app, shape.kind, shape.least.clone()).is_some()

@@ -105,7 +105,7 @@ impl Engine {
         let is_due = self.upkeep.keys_are_void || self.now >= self.upkeep.keyed_at + KEY_PERIOD;
         if is_due && self.resolved.rekeys {
             (self.upkeep.keyed_at, self.upkeep.keys_are_void) = (self.now, false);
-            self.reseat_all();
+            self.reseat_all(false);
         }
     }
 

@@ -40,7 +40,8 @@ impl Engine {
         self.sequence.begin_walk();
         let own = &self.backlog[id];
         let lane_of = |app: MemberId| self.tree[app].line.unwrap_or(app);
-        let seat = self.backlog.groups.get(&own.group()).and_then(|group| group.seat);
+        let own_tier = self.backlog.groups.get(&own.group()).and_then(|group| group.tier);
+        let own_tier = own_tier.filter(|_| Tier::is_served(own_tier));
         let mut counts = FxHashMap::<MemberId, u64>::default();
         let mut count = |app, jobs| *counts.entry(self.tree.user_of(app)).or_default() += jobs;
 
@@ -48,8 +49,7 @@ impl Engine {
         let place = self.place_of(own);
         for (&key, group) in &self.backlog.groups {
             // Behind a limit, only its own group is sure to be before it.
-            let competes =
-                key == own.group() || seat.zip(group.seat).is_some_and(|(own, it)| own.0 == it.0);
+            let competes = key == own.group() || (own_tier.is_some() && group.tier == own_tier);
             if competes && lane_of(key.app) == lane_of(own.app) {
                 let batches = group.batches.values().map(|&id| &self.backlog[id]);
                 let is_before = |it: &&Batch| {
@@ -63,8 +63,8 @@ impl Engine {
             }
         }
         let tiers = [Tier::Regular, Tier::BeyondSoftLimit, Tier::Nice];
-        for tier in tiers.into_iter().filter(|&tier| seat.is_some_and(|(own, _)| tier <= own)) {
-            let is_own_tier = seat.is_some_and(|(own, _)| tier == own);
+        for tier in tiers.into_iter().filter(|&tier| Some(tier) <= own_tier) {
+            let is_own_tier = Some(tier) == own_tier;
             while let Some(stop) =
                 self.sequence.next(self, tier, &Nothing).filter(|it| it.group != own.group())
             {

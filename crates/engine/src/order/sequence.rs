@@ -31,6 +31,14 @@ pub(crate) enum Tier {
     Regular,
     BeyondSoftLimit,
     Nice,
+    /// Its queue is full, so it is not served at all. It stands here only for reclaim within that queue.
+    Capped,
+}
+
+impl Tier {
+    pub(crate) fn is_served(tier: Option<Self>) -> bool {
+        tier.is_some_and(|tier| tier != Self::Capped)
+    }
 }
 
 /// Which copy of the tree.
@@ -192,7 +200,10 @@ impl Sequence {
         member: MemberId,
         shapes: &Shapes,
     ) -> impl Iterator<Item = (ResourceSet, Resources)> {
-        let lanes = self.lanes_of(member).iter().filter(|((tier, _), _)| *tier == Tier::Regular);
+        let lanes = self
+            .lanes_of(member)
+            .iter()
+            .filter(|((tier, _), _)| [Tier::Regular, Tier::Capped].contains(tier));
         lanes.filter_map(|&((_, kind), lane)| Some((kind, self.least_next(lane, shapes)?)))
     }
 

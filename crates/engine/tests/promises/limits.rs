@@ -220,15 +220,23 @@ fn no_job_is_evicted_before_its_minimum_run_time() {
 fn whatever_the_limits_become_every_job_ends_once_they_are_lifted() {
     for_each_case(|random| {
         let mut world = limited_world(random);
-        for _ in 0..3 {
-            churn(&mut world, random, |_| {});
+        for _ in 0..4 {
+            for _ in 0..4 {
+                submit_some(&mut world, random);
+                world.run_for(minutes(random.u64(..10)));
+            }
             let policy = limited_world(random).engine.policy().clone();
             world.engine.set_policy(world.now, policy);
         }
         let counted = [(LICENCE.to_owned(), 9)].into();
         world.engine.set_policy(
             world.now,
-            Policy { counted, max_protected: Limit::default(), ..Policy::default() },
+            Policy {
+                counted,
+                fading: Fading::Off,
+                max_protected: Limit::default(),
+                ..Policy::default()
+            },
         );
         for submission in world.submissions.clone() {
             world.engine.release(world.now, submission.jobs);

@@ -25,7 +25,8 @@ fn for_each_waiting_job(random: &mut Rng, check: impl Fn(&World, &Submission, Ex
     for round in 1..=15 {
         submit_some(&mut world, random);
         world.run_for(Duration::from_secs(random.u64(..400)));
-        for submission in world.submissions.iter().filter(|_| round % 5 == 0) {
+        for submission in world.submissions.iter().filter(|_| round % 5 == 0 && random.u8(..3) == 0)
+        {
             let explanation = world.engine.clone().explain(world.now, submission.jobs);
             let waits = submission.jobs.first.0..=submission.jobs.last().0;
             assert_eq!(

@@ -1,0 +1,178 @@
+//! A client's requests, each passed to the scheduler or answered from the store.
+
+mod views;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use apportion_api::administration::Administration;
+use apportion_api::frame::Link;
+use apportion_api::{Action, Failure, NewJob, Request, Response};
+use apportion_engine::{Identity, Subject};
+use apportion_notation::document::Document;
+use apportion_notation::usage;
+use tokio::sync::watch;
+
+use crate::caller::{self, Caller};
+use crate::connection::Shared;
+use crate::convert::{self, share_row};
+use crate::listing;
+use crate::scheduler::{Fault, Scheduler};
+
+const MOST_IDS: usize = 1_000_000;
+
+pub(crate) struct Session {
+    shared: Arc<Shared>,
+    caller: Arc<Caller>,
+    changes: watch::Receiver<()>,
+    opened: Instant,
+}
+
+impl Session {
+    pub(crate) fn new(shared: Arc<Shared>, caller: Arc<Caller>) -> Self {
+        let changes = shared.scheduler.changes.clone();
+        Self { shared, caller, changes, opened: Instant::now() }
+    }
+
+    pub(crate) async fn serve(mut self, mut link: Link) -> io::Result<()> {
+        loop {
+            let request = link.receive().await?;
+            let answer = tokio::select! {
+                biased;
+                answer = self.answer(request) => answer,
+                // A client says nothing while it waits, so this is its hanging up.
+                _ = link.receive::<()>() => return Ok(()),
+            };
+            link.send(&answer).await?;
+        }
+    }
+
+    async fn answer(&mut self, request: Request) -> Result<Response, Failure> {
+        let (scheduler, caller) = (self.shared.scheduler.clone(), Arc::clone(&self.caller));
+        match request {
+            Request::Control(_, ids) | Request::Progress { ids, .. } if ids.len() > MOST_IDS => {
+                Err(Failure::Invalid(format!("a request may name at most {MOST_IDS} jobs")))
+            }
+            Request::Submit(mut job) => {
+                let charged = self.charged(&mut job).await?;
+                scheduler.write(move |it| it.submit(&caller, charged, *job)).await
+            }
+            Request::DryRun(mut job) => {
+                let charged = self.charged(&mut job).await?;
+                let why = self.rehearse(move |it| it.dry_run(&caller, charged, *job)).await??;
+                Ok(Response::Why(Box::new(why)))
+            }
+            Request::Why(id) => self.why(id).await,
+            Request::Update(id, revision) => scheduler
+                .write(move |it| it.update(&caller, id, &revision))
+                .await
+                .map(Response::Done),
+            Request::Administer { key, act } => {
+                let subject = subject_of(&act).await?;
+                scheduler
+                    .write(move |it| it.administer(&caller, &key, act, subject))
+                    .await
+                    .map(Response::Done)
+            }
+            Request::List(listing) => self.list(listing).await,
+            Request::Control(action, ids) => {
+                self.control(action, ids.into()).await.map(Response::Changed)
+            }
+            Request::Jobs { filter, from } => {
+                let viewer = self.viewer().await?;
+                let (rows, next) =
+                    self.query(move |store| listing::page(store, &filter, from, viewer)).await?;
+                Ok(Response::Jobs { rows: self.explain_waits(rows).await?, next })
+            }
+            Request::Show(id) => Ok(Response::Job(Box::new(self.show(id).await?))),
+            Request::Progress { ids, seen } => {
+                let ids: Arc<[u64]> = ids.into();
+                loop {
+                    let ids = Arc::clone(&ids);
+                    let progress = self.query(move |store| listing::progress(store, &ids)).await?;
+                    if Some(progress) != seen {
+                        return Ok(Response::Progress(progress));
+                    }
+                    self.pause(None).await;
+                }
+            }
+            Request::Log { id, offset, follow } => self.log(id, offset, follow).await,
+            Request::Shares => {
+                let shares = scheduler.read(|it| it.engine.shares(it.clock.now())).await?;
+                Ok(Response::Shares(shares.into_iter().map(share_row).collect()))
+            }
+            Request::Cycle(action) => {
+                scheduler.write(move |it| it.steer(&caller, action)).await.map(Response::Plan)
+            }
+            Request::Policy => {
+                let nodes = scheduler
+                    .read(|it| it.engine.nodes().cloned().map(convert::node_row).collect())
+                    .await?;
+                Ok(Response::Policy { text: self.query(|store| Ok(store.policy()?)).await?, nodes })
+            }
+            Request::ApplyPolicy { name, text, dry_run: false } => {
+                let apply = move |it: &mut Scheduler| {
+                    it.apply_policy(&caller, &Document { name, text }, None)
+                };
+                scheduler.write(apply).await.map(Response::Applied)
+            }
+            Request::ApplyPolicy { name, text, dry_run: true } => {
+                let preview = self.rehearse(move |it| {
+                    let (policy, warnings) =
+                        it.review_policy(&caller, &Document { name, text }, None)?;
+                    let (policy, rehearsal) = (it.amended(&policy), it.rehearsal());
+                    Ok(move || rehearsal.preview(policy, warnings))
+                });
+                preview.await.map(Response::Preview)
+            }
+        }
+    }
+
+    async fn charged(&self, job: &mut NewJob) -> Result<Identity, Failure> {
+        match job.charge_to.take().filter(|user| *user != self.caller.identity.user) {
+            Some(user) => blocking(|| caller::identity_of(user)).await,
+            None => Ok(self.caller.identity.clone()),
+        }
+    }
+
+    /// `copy` runs in the scheduler's turn, and what it returns on another thread. One runs at a
+    /// time, so that however many ask, the scheduler spends only part of its time on copies.
+    async fn rehearse<T: Send + 'static, Work: FnOnce() -> T + Send + 'static>(
+        &self,
+        copy: impl FnOnce(&mut Scheduler) -> Result<Work, Fault> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let turn = Arc::clone(&self.shared.stage).lock_owned().await;
+        let work = self.shared.scheduler.read(|it| it.attempt(copy)).await??;
+        blocking(move || (work(), turn).0).await
+    }
+
+    async fn control(&self, action: Action, ids: Arc<[u64]>) -> Result<Vec<u64>, Failure> {
+        let attempt = || {
+            let (caller, ids) = (Arc::clone(&self.caller), Arc::clone(&ids));
+            self.shared.scheduler.write(move |it| it.control(&caller, action, &ids))
+        };
+        match attempt().await {
+            // If this was the write that found the disk full, running jobs can still be stopped.
+            Err(Failure::Unavailable(_)) if action == Action::Cancel => attempt().await,
+            result => result,
+        }
+    }
+}
+
+/// Whom a change of usage is about. A user's groups say where their jobs go.
+async fn subject_of(act: &Administration) -> Result<Option<Subject>, Failure> {
+    let Administration::Usage(order) = act else { return Ok(None) };
+    Ok(Some(match usage::subject(&order.who).map_err(Failure::Invalid)? {
+        Subject::User(Identity { user, .. }, queue) => {
+            Subject::User(blocking(|| caller::identity_of(user)).await?, queue)
+        }
+        other => other,
+    }))
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Failure::Unavailable(error.to_string()))
+}

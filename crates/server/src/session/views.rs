@@ -1,0 +1,186 @@
+//! Answers that change nothing, joined from the store and the engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use apportion_api::administration::AuditRow;
+use apportion_api::node::LogChunk;
+use apportion_api::{Failure, JobDetail, JobRow, Listing, Response, State, Tenure};
+use apportion_engine::{self as engine, JobId};
+use apportion_notation::explain;
+use apportion_store::Reader;
+
+use super::{Session, blocking};
+use crate::convert::{self, seconds};
+use crate::listing::{self, Viewer};
+use crate::scheduler::Fault;
+
+/// A waiting request looks again no more often than a tenth of the time that its connection has
+/// been open, up to this. So a short job is answered at once, and a long array is watched cheaply.
+const SLOWEST_LOOK: Duration = Duration::from_millis(50);
+/// The same, for how long a log may grow unnoticed.
+const SLOWEST_LOG_LOOK: Duration = Duration::from_millis(200);
+/// The most entries of the audit log that one answer has.
+const MOST_ACTS: u32 = 50_000;
+
+impl Session {
+    pub(super) async fn why(&self, id: u64) -> Result<Response, Failure> {
+        let viewer = self.viewer().await?;
+        let read = move |store: &Reader| {
+            Ok((listing::find(store, id)?, listing::detail(store, id, viewer)?.row.state))
+        };
+        let (submission, state) = self.query(read).await?;
+        let why = self.rehearse(move |it| {
+            let (rehearsal, jobs) = (it.rehearsal(), convert::job_range(submission.select(id)));
+            // If the engine finds that it does not wait, it has started since the store was read.
+            let state = if state == State::Pending { State::Running } else { state };
+            Ok(move || rehearsal.why(&submission, jobs, (id, state)))
+        });
+        Ok(Response::Why(Box::new(why.await?)))
+    }
+
+    pub(super) async fn show(&self, id: u64) -> Result<JobDetail, Failure> {
+        let viewer = self.viewer().await?;
+        let mut detail = self.query(move |store| listing::detail(store, id, viewer)).await?;
+        if detail.tasks.is_none() {
+            detail.row = self.explain_waits(vec![detail.row]).await?.remove(0);
+            detail.tenure =
+                self.shared.scheduler.read(move |it| it.engine.tenure(JobId(id))).await?.map(
+                    |it| match it {
+                        engine::Tenure::Own => Tenure::Own,
+                        engine::Tenure::Borrowed => Tenure::Borrowed,
+                        engine::Tenure::Loan => Tenure::Loan,
+                        engine::Tenure::Nice => Tenure::Nice,
+                    },
+                );
+        }
+        Ok(detail)
+    }
+
+    pub(super) async fn list(&self, listing: Listing) -> Result<Response, Failure> {
+        let scheduler = &self.shared.scheduler;
+        match listing {
+            Listing::Usage => scheduler.read(|it| Response::Usage(it.usage_rows())).await,
+            Listing::SetAside => scheduler.read(|it| Response::SetAside(it.set_aside_rows())).await,
+            Listing::Maintenance => {
+                scheduler.read(|it| Response::Maintenance(it.maintenance_rows())).await
+            }
+            Listing::Audit(most) => {
+                let acts = self
+                    .query(move |store| Ok(store.acts(most.min(MOST_ACTS))?))
+                    .await?
+                    .into_iter();
+                let rows = acts.map(|(id, act)| AuditRow {
+                    id,
+                    at: seconds(act.at),
+                    user: act.user,
+                    action: act.text,
+                });
+                Ok(Response::Audit(rows.collect()))
+            }
+        }
+    }
+
+    pub(super) async fn log(
+        &mut self,
+        id: u64,
+        offset: u64,
+        follow: bool,
+    ) -> Result<Response, Failure> {
+        let viewer = self.viewer().await?;
+        loop {
+            // The state is read first, so that "ended" means that nothing was written afterwards.
+            let (state, source) =
+                self.query(move |store| listing::log_source(store, id, viewer)).await?;
+            let ask = self.shared.scheduler.read(move |it| {
+                let source = source.filter(|_| it.log_is_ready(JobId(id)))?;
+                Some((
+                    it.read_log(&source.node, source.credentials, source.path.into(), offset),
+                    source.node,
+                ))
+            });
+            let chunk = match ask.await? {
+                None => Some(LogChunk { next: offset, ..LogChunk::default() }),
+                Some((answer, node)) => match answer.await {
+                    Ok(result) => Some(result.map_err(Failure::Invalid)?),
+                    Err(_) if follow => None,
+                    Err(_) => {
+                        return Err(Failure::Unavailable(format!(
+                            "the log is on {node}, which is out of contact"
+                        )));
+                    }
+                },
+            };
+            let is_news = |chunk: &LogChunk| {
+                state.has_ended() || chunk.next != offset || !chunk.bytes.is_empty()
+            };
+            if let Some(chunk) = chunk.filter(|chunk| !follow || is_news(chunk)) {
+                return Ok(Response::Log { chunk, ended: state.has_ended() });
+            }
+            let growing = (state != State::Pending).then(|| {
+                (self.opened.elapsed() / 10).clamp(Duration::from_millis(10), SLOWEST_LOG_LOOK)
+            });
+            self.pause(growing).await;
+        }
+    }
+
+    /// Waits for a commit, or at most `longest`.
+    pub(super) async fn pause(&mut self, longest: Option<Duration>) {
+        let least = (self.opened.elapsed() / 10).min(SLOWEST_LOOK);
+        let start = tokio::time::Instant::now();
+        let _ =
+            tokio::time::timeout(longest.unwrap_or(Duration::MAX), self.changes.changed()).await;
+        if least.as_millis() > 0 {
+            tokio::time::sleep_until(start + least).await;
+        }
+        self.changes.mark_unchanged();
+    }
+
+    pub(super) async fn viewer(&self) -> Result<Viewer, Failure> {
+        let (caller, uid) = (Arc::clone(&self.caller), self.caller.credentials.uid);
+        let admin =
+            self.shared.scheduler.read(move |it| caller.is_admin(it.engine.policy())).await?;
+        Ok(Viewer { uid, admin })
+    }
+
+    pub(super) async fn explain_waits(
+        &self,
+        mut rows: Vec<JobRow>,
+    ) -> Result<Vec<JobRow>, Failure> {
+        let is_pending = |row: &JobRow| row.state == State::Pending;
+        let ids: Vec<_> =
+            rows.iter().filter(|row| is_pending(row)).map(|row| JobId(row.id)).collect();
+        let ask = self.shared.scheduler.read(|it| {
+            (it.outage(), ids.into_iter().map(|id| it.engine.wait(id)).collect::<Vec<_>>())
+        });
+        let (outage, waits) = ask.await?;
+        for (row, wait) in rows.iter_mut().filter(|row| is_pending(row)).zip(waits) {
+            // With no answer, it has moved on since the store was read.
+            let reason = || explain::wait(&wait.unwrap_or(engine::Wait::Turn));
+            row.reason = Some(outage.map_or_else(reason, str::to_owned));
+        }
+        Ok(rows)
+    }
+
+    /// Reads the store on another thread.
+    pub(super) async fn query<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Reader) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let shared = Arc::clone(&self.shared);
+        let result = blocking(move || {
+            let readers = || shared.idle_readers.lock().expect("a panic ends the process");
+            let idle = readers().pop();
+            let reader = idle.map_or_else(|| Reader::open(&shared.database), Ok)?;
+            let result = reader.snapshot(query)?;
+            readers().push(reader);
+            result
+        });
+        result.await?.map_err(|fault| match fault {
+            Fault::Refused(failure) => failure,
+            Fault::Store(error) => {
+                Failure::Unavailable(format!("the server cannot read its state: {error}"))
+            }
+        })
+    }
+}
