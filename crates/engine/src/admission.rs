@@ -95,6 +95,8 @@ pub enum Refusal {
         account: AccountName,
         /// How many it has.
         waiting: u64,
+        /// How many more it would have.
+        added: u64,
         /// How many it may have.
         max: u64,
     },
@@ -237,7 +239,7 @@ impl Engine {
             let (waiting, added) =
                 (self.accounts.find(&account).map_or(0, |it| it.tally.waiting), added(&account));
             if let Some(max) = terms.max_waiting.filter(|&max| added > 0 && waiting + added > max) {
-                return Err(Refusal::TooManyWaiting { account, waiting, max });
+                return Err(Refusal::TooManyWaiting { account, waiting, added, max });
             }
         }
         Ok(())

@@ -167,10 +167,12 @@ impl Engine {
                 if let Some(limits) = resolved.limits.queues.get(&*member.queue) {
                     (guarantee, max) =
                         (catalog.dense(&limits.guarantee), catalog.dense(&limits.max));
-                    kept = guarantee.zip(&catalog.dense(&limits.set_aside), u64::min);
+                    let within =
+                        |own: u64, aside: u64| if own == 0 { aside } else { aside.min(own) };
+                    kept = guarantee.zip(&catalog.dense(&limits.set_aside), within);
                 }
                 if let Some(queue) = queue {
-                    kept = if queue.lend { kept } else { guarantee.clone() };
+                    kept = if queue.lend { kept } else { guarantee.zip(&kept, u64::max) };
                     weight = match queue.weight {
                         Weight::Fixed(weight) => weight,
                         Weight::Guarantee => tree.scale.share_of(&guarantee) * tree.scale.units,

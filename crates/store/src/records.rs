@@ -34,6 +34,9 @@ pub struct Job {
     pub gpu_model: Option<String>,
     pub resources: BTreeMap<String, u64>,
     pub nodes: u32,
+    /// As its submitter stated it.
+    pub own_time_limit_ms: Option<u64>,
+    /// Or else as the policy gave it.
     pub time_limit_ms: Option<u64>,
     pub priority: i32,
     pub protect: bool,

@@ -179,3 +179,20 @@ fn a_policy_is_resolved_for_a_stated_cluster() {
     site.write("site.toml", "nodes = [{ count = 2, cpu = 1000 }]");
     assert!(site.run("policy check lab.toml --cluster site.toml").ok().contains("1500 CPUs"));
 }
+
+#[test]
+fn settings_that_undo_each_other_are_warned_of() {
+    let site = Site::new();
+    let policy = "unmeasured = ['cpu', 'memory']\nqos = { a.default = true, b.default = true }\n\
+                  queue.'lab/hep'.default_time = '5h'\n[queue.lab]\nmembers = ['*']\n\
+                  guarantee = '70% of cluster'\nmax = { cpu = 10 }\nmax_time = '1h'";
+    site.write("policy.toml", policy);
+    let warnings = site.run("policy check policy.toml --cpus 100 --json").json()["warnings"].take();
+    let expected = [
+        "the guarantee of lab is cut to its maximum, 10 CPUs",
+        "`unmeasured` leaves nothing to measure, so it has no effect",
+        "the default_time of lab/hep is cut to the max_time of lab",
+        "qos a is everyone's default, so b is nobody's",
+    ];
+    assert_eq!(warnings, serde_json::json!(expected));
+}

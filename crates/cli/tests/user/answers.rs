@@ -80,13 +80,13 @@ fn healthy_busy_gpus_are_said_to_be_so_with_the_jobs_ahead_and_a_start() {
 }
 
 #[test]
-fn a_job_that_would_run_into_maintenance_is_told_the_longest_limit_that_fits() {
+fn a_job_that_would_run_into_maintenance_is_told_a_limit_that_fits() {
     let mut site = Site::up("--cpus 2", "");
     site.run("maintenance add --in 96h --for 4h --reason 'new switch'").ok();
     site.crash_and_restart("up");
     site.await_server();
     let submitted = crate::site::run(&mut site.shell("submit", "--time 240h", UNTIL_GO));
-    assert!(submitted.stderr.contains("a time limit of at most 3d23h fits"), "{submitted:?}");
+    assert!(submitted.stderr.contains("a time limit of 3d23h fits"), "{submitted:?}");
     let id = submitted.id();
     let hours = site.why(id)["forecast"]["in_s"].as_f64().unwrap() / 3600.0;
     assert!((99.9..=100.0).contains(&hours) && site.why(id)["options"] == json!(["--time 3d23h"]));
@@ -206,4 +206,23 @@ fn show_says_what_is_borrowed_and_a_preview_what_a_policy_would_evict() {
         (site.run("policy show").ok().as_str(), &site.share("bob")["running"]),
         ("reclaim.after = 'never'", &json!(4))
     );
+}
+
+#[test]
+fn between_cycles_a_job_is_told_what_the_next_one_would_leave_in_its_way() {
+    let site = Site::up("--cpus 8", "cycle.mode = 'manual'");
+    let [first, second] = [(); 2].map(|()| site.submit("--cpus 8", UNTIL_GO));
+    assert_eq!(kinds(&site.why(first)), ["next_cycle"]);
+    assert_eq!(kinds(&site.why(second)), ["room", "next_cycle"]);
+    assert_eq!(site.why(second)["jobs_ahead"], 1);
+}
+
+#[test]
+fn a_time_limit_that_the_policy_gave_goes_with_its_cause() {
+    let site = Site::up("--cpus 1", "qos.short.max_time = '10m'");
+    let id = site.submit("--hold", "true");
+    site.run(&format!("update {id} --qos short")).ok();
+    assert_eq!(site.job(id)["time_limit_s"], 600);
+    site.run(&format!("update {id} --qos=")).ok();
+    assert_eq!(site.job(id)["time_limit_s"], Value::Null);
 }

@@ -133,8 +133,10 @@ impl Engine {
 
     fn streams(&self, app: MemberId, pressure: &Pressure) -> impl Iterator<Item = Stream> {
         let mut by_kind = BTreeMap::<ResourceSet, (Fluid, Fluid)>::new();
+        // A job is of the same kind wherever it happened to land, unless that is in others' way.
+        let unwanted = self.cluster.catalog.facets - self.tree.scale.measurable;
         for (kind, held) in &self.tree[app].holdings {
-            by_kind.entry(*kind).or_default().0 = held.fluid();
+            by_kind.entry(*kind - unwanted).or_default().0 += &held.fluid();
         }
         for (key, group) in self.backlog.groups_of(app) {
             let shape = &self.shapes[key.shape];

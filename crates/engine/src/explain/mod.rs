@@ -60,6 +60,13 @@ impl Engine {
         Some(self.applicant(&self.backlog[self.backlog.batch_of(job)?], self.now).priority())
     }
 
+    fn prepare_to_explain(&mut self) {
+        if !self.upkeep.changed {
+            self.plan_reservations();
+        }
+        self.catch_up();
+    }
+
     /// Explains the first of `jobs` that has yet to start. `None` if all have.
     pub fn explain(mut self, now: Time, jobs: JobRange) -> Option<Explanation> {
         let id = self.backlog.batch_of(jobs.first)?;
@@ -69,24 +76,30 @@ impl Engine {
         let job = claimed.or_else(|| first_of(&batch.waiting)).or_else(|| first_of(&batch.held))?;
         self.take_effects();
         self.cycle(now);
-        if !self.upkeep.changed {
-            self.plan_reservations();
-        }
-        self.catch_up();
+        self.prepare_to_explain();
+        // Room that is free only because no cycle has run may well go to another job.
+        let after_next_cycle = (!self.runs_on_every_change()).then(|| {
+            let mut next = self.clone();
+            next.run_cycle(now);
+            next.prepare_to_explain();
+            next
+        });
+        let still_waits = |it: &Self| it.waits(job).is_some_and(|waits| waits != [Wait::Claim]);
+        let judge = after_next_cycle.as_ref().filter(|it| still_waits(it)).unwrap_or(&self);
 
-        let batch = &self.backlog[id];
+        let batch = &judge.backlog[id];
         let trial =
-            Trial { job, app: batch.app, badge: batch.badge, shape: &self.shapes[batch.shape] };
-        let (waits, least) = (self.waits(job).unwrap_or_default(), &trial.shape.least);
-        let soft = self.accounts.of(batch.badge).flat_map(|account| {
+            Trial { job, app: batch.app, badge: batch.badge, shape: &judge.shapes[batch.shape] };
+        let (waits, least) = (judge.waits(job).unwrap_or_default(), &trial.shape.least);
+        let soft = judge.accounts.of(batch.badge).flat_map(|account| {
             let excesses = account.excesses(&account.soft, least);
-            excesses.map(|it| (account.name.clone(), self.exceeded(it, least)))
+            excesses.map(|it| (account.name.clone(), judge.exceeded(it, least)))
         });
         let is_waiting = !waits.is_empty() && waits != [Wait::Claim];
         let by_priority = self.tree[batch.app].order == OrderBy::PRIORITY;
         let lacks_room =
             waits.iter().any(|wait| matches!(wait, Wait::Room { .. } | Wait::NodesDown(_)));
-        let room = lacks_room.then(|| self.room_for(trial.shape));
+        let room = lacks_room.then(|| judge.room_for(trial.shape));
         let mut explanation = Explanation {
             job,
             awaited: self.dependencies.awaited_by(batch.jobs.first),
@@ -98,7 +111,11 @@ impl Engine {
                 .components()
                 .filter(|_| by_priority)
                 .collect(),
-            remedy: if is_waiting { self.remedy(trial, &waits, room.as_ref()) } else { Vec::new() },
+            remedy: if is_waiting {
+                judge.remedy(trial, &waits, room.as_ref())
+            } else {
+                Vec::new()
+            },
             share: self.share_of_member(self.tree.user_of(batch.app)),
             ahead: Ahead::default(),
             forecast: Forecast::At(self.now),

@@ -78,6 +78,14 @@ const DIALS: [Dial; 8] = [
 ];
 
 impl Change {
+    /// A time limit that is `longest` at most, and will still fit when someone has typed it.
+    pub fn time_to_ask_for(longest: Duration) -> Duration {
+        Duration::from_secs(match longest.as_secs() {
+            seconds @ ..240 => (seconds / 2).max(1),
+            seconds => (seconds / 60 - 2) * 60,
+        })
+    }
+
     /// Makes the change, if it is one to a request.
     pub fn apply_to(&self, request: &mut Request) {
         match *self {
@@ -158,7 +166,12 @@ impl Engine {
             Some((kept, values))
         });
         let best = alone.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, values)| values);
-        best.or_else(|| starts(least).then(|| (0..8).fold(least, raised))).map(changes)
+        let with_margin = |change| match change {
+            Change::Time(longest) => Change::Time(Change::time_to_ask_for(longest)),
+            other => other,
+        };
+        let values = best.or_else(|| starts(least).then(|| (0..8).fold(least, raised)))?;
+        Some(changes(values).into_iter().map(with_margin).collect())
     }
 
     fn would_start(&self, trial: Trial, changes: &[Change]) -> bool {

@@ -73,7 +73,7 @@ pub struct Limits {
 /// One queue's limits in amounts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct QueueLimits {
-    /// Its own guarantee, or else the sum of its children's; and at least what is set aside.
+    /// Its own guarantee, or else the sum of its children's; and raised to what is set aside.
     pub guarantee: Amounts,
     /// Its own maximum, lowered to its parent's.
     pub max: Amounts,
@@ -248,7 +248,7 @@ impl Resolver<'_> {
             let held_to_it = stated.is_some() && !self.queues[path].surplus;
             let own_max = if held_to_it { Some(granted.min(max)) } else { own_max };
             let queue = limits.queues.get_mut(path).expect("every path was entered");
-            if granted > 0 {
+            if granted > 0 && !self.would_narrow(path) {
                 queue.guarantee.insert(self.resource.to_owned(), granted);
             }
             queue.max.extend(own_max.map(|amount| (self.resource.to_owned(), amount)));
@@ -292,6 +292,22 @@ impl Resolver<'_> {
         let own =
             self.bound(path, |queue| &queue.guarantee).map(|it| it.firm(parent, self.cluster));
         own.unwrap_or_else(below).max(self.set_aside_within(path))
+    }
+
+    /// A guarantee covers work only until one of its amounts is used up. So the memory that is set
+    /// aside must not join a guarantee of CPUs alone, nor the other way round.
+    fn would_narrow(&self, path: &str) -> bool {
+        let other = match self.resource {
+            names::CPU => names::MEMORY,
+            names::MEMORY => names::CPU,
+            _ => return false,
+        };
+        !self.is_stated_within(path, self.resource) && self.is_stated_within(path, other)
+    }
+
+    fn is_stated_within(&self, path: &str, resource: &str) -> bool {
+        self.queues.get(path).is_some_and(|it| self.policy.bound(&it.guarantee, resource).is_some())
+            || self.children_of(path).any(|child| self.is_stated_within(child, resource))
     }
 
     fn set_aside_within(&self, path: &str) -> u64 {

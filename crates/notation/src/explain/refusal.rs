@@ -63,9 +63,9 @@ pub fn refusal(refusal: &Refusal) -> String {
                 show_duration(*longest)
             )
         }
-        Refusal::TooManyWaiting { account: name, waiting, max } => {
+        Refusal::TooManyWaiting { account: name, waiting, added, max } => {
             format!(
-                "{} may have at most {} waiting, and already has {waiting}",
+                "{} may have at most {} waiting, and this would add {added} to its {waiting}",
                 account(name),
                 counted(*max, "job")
             )

@@ -1,6 +1,6 @@
 //! One thing that keeps a job waiting.
 
-use apportion_engine::{AccountName, Base, Exceeded, Origin, Shortage, Wait, names};
+use apportion_engine::{AccountName, Base, Change, Exceeded, Origin, Shortage, Wait, names};
 
 use super::{account, amount, counted, needs};
 use crate::quantity::{show_bytes, show_duration, show_number, show_percent};
@@ -18,9 +18,10 @@ pub fn wait(wait: &Wait) -> String {
             format!("the cluster is in maintenance for another {}", show_duration(*ends_in))
         }
         Wait::Maintenance { begins_in, ends_in } => format!(
-            "it would run into maintenance that begins in {0} and ends in {1}; a time limit of at most {0} fits before it",
+            "it would run into maintenance that begins in {} and ends in {}; a time limit of {} fits before it",
             show_duration(*begins_in),
             show_duration(*ends_in),
+            show_duration(Change::time_to_ask_for(*begins_in)),
         ),
         Wait::NodesDown(needed) => format!("too few nodes with {} are up", needs(needed)),
         Wait::Max { queue, shortage, origin } => {

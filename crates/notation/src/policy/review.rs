@@ -1,9 +1,9 @@
 //! What a valid policy comes to on some nodes, and what its author should know.
 
 use apportion_engine::{
-    ANY, Amounts, Basis, Bound, Credential, Engine, Factor, Fading, Formula, Limit, Limits,
-    Measure, NodeSpec, OrderBy, Owner, Policy, Queue, Reclaim, Request, Selector, Terms, Time,
-    TooManyResources, User,
+    ANY, Amounts, Base, Basis, Bound, Credential, Engine, Factor, Fading, Formula, Limit, Limits,
+    Measure, NodeSpec, OrderBy, Owner, Percentage, Policy, Queue, Reclaim, Request, Selector,
+    Terms, Time, TooManyResources, User, names,
 };
 use itertools::Itertools;
 
@@ -32,6 +32,7 @@ impl Review {
         review.check_guarantees(policy);
         review.check_resources(policy, nodes);
         review.check_orders(policy);
+        review.check_defaults(policy);
         review.resolve_templates(policy, &engine);
         review.resolve_other_limits(policy);
         Ok(review)
@@ -119,9 +120,14 @@ impl Review {
         }
         for queue in &policy.queues {
             for (resource, &max) in &self.limits.queues[&queue.path].max {
-                if queue.surplus
-                    && matches!(policy.bound(&queue.guarantee, resource), Some(Bound::Amount(it)) if it > max)
-                {
+                let stated = match policy.bound(&queue.guarantee, resource) {
+                    Some(Bound::Amount(amount)) => Some(amount),
+                    Some(Bound::Percentage(Percentage { of: Base::Cluster, .. })) => {
+                        policy.amounts(&queue.guarantee, &self.capacity).get(resource).copied()
+                    }
+                    _ => None,
+                };
+                if queue.surplus && stated > Some(max) {
                     let max = show_amount(resource, max as f64);
                     self.warnings.push(format!(
                         "the guarantee of {} is cut to its maximum, {max}",
@@ -175,6 +181,13 @@ impl Review {
             Measure::Billing(billing) => billing.rates.keys().collect(),
             Measure::Dominant => policy.unmeasured.iter().collect(),
         };
+        let mut present = self.capacity.iter().filter(|(_, amount)| **amount > 0).peekable();
+        let is_left_out =
+            |name: &str| policy.unmeasured.iter().any(|it| it == names::whole_of(name));
+        if present.peek().is_some() && present.all(|(resource, _)| is_left_out(resource)) {
+            self.warnings
+                .push("`unmeasured` leaves nothing to measure, so it has no effect".to_owned());
+        }
         let named = policy.named_resources().chain(measured).unique();
         let absent =
             named.filter(|&resource| self.capacity.get(resource).is_none_or(|it| *it == 0));
@@ -215,6 +228,24 @@ impl Review {
             {
                 self.warnings
                     .push(format!("no node that is up meets the constraint of {}", queue.path));
+            }
+        }
+    }
+
+    fn check_defaults(&mut self, policy: &Policy) {
+        for Queue { path, terms, .. } in policy.queues_and_templates() {
+            let is_shorter =
+                |it: &&Queue| it.terms.max_time.is_some_and(|it| Some(it) < terms.default_time);
+            self.warnings.extend(policy.queues_over(path).find(is_shorter).map(|above| {
+                format!("the default_time of {path} is cut to the max_time of {}", above.path)
+            }));
+        }
+        let defaults = policy.tags.iter().filter(|((_, name), tag)| tag.default && name != ANY);
+        for (((credential, first), tag), ((kind, second), _)) in defaults.tuple_windows() {
+            if credential == kind && tag.members.is_none() {
+                self.warnings.push(format!(
+                    "{credential} {first} is everyone's default, so {second} is nobody's"
+                ));
             }
         }
     }

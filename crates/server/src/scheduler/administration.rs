@@ -81,14 +81,17 @@ impl Scheduler {
         Ok(done)
     }
 
-    fn check_exists(&self, credential: Credential, name: &str) -> Result<(), String> {
+    fn check_exists(&mut self, credential: Credential, name: &str) -> Result<(), String> {
+        // What the policy has dropped keeps its history.
+        let mut accounts = self.engine.usages(self.clock.now()).into_keys();
+        let has_history = accounts.any(|it| it.credential == credential && it.name == name);
         let policy = self.engine.policy();
         let exists = match credential {
             Credential::Queue => policy.has_queue(name) || policy.template_for(name).is_some(),
             Credential::User | Credential::Group => true,
             _ => policy.tags.contains_key(&(credential, name.to_owned())),
         };
-        ensure(exists, || {
+        ensure(exists || has_history, || {
             explain::route_error(&RouteError::Unknown(credential, name.to_owned()), "", policy)
         })
     }
@@ -147,6 +150,9 @@ impl Scheduler {
             }));
             done.push(match value {
                 Some(value) => format!("set the {word} to {}", show_number(value, 3)),
+                None if overrides.iter().any(|it| it.user == ANY && it.setting == setting) => {
+                    format!("put the {word} back to the one that was set for everyone")
+                }
                 None => format!("put the {word} back to the policy's"),
             });
         }
@@ -185,6 +191,9 @@ impl Scheduler {
         ensure(self.stated.has_queue(&queue), || explain::unknown_queue(&queue, &self.stated))?;
         ensure(self.stated.members(&queue).is_some(), || {
             format!("queue {queue} has no `members`, so anyone could use what is set aside for it")
+        })?;
+        ensure(part.is_empty() || part.values().any(|&amount| amount > 0), || {
+            "that would set aside nothing; `set-aside remove` gives a node back".to_owned()
         })?;
         let spec = self.engine.nodes().find(|it| it.name == node);
         let spec = spec.ok_or_else(|| format!("no node that is up is named `{node}`"))?.clone();

@@ -143,6 +143,7 @@ pub(super) fn route_failure(error: &RouteError, identity: &Identity, policy: &Po
 /// Adds what the policy gives a job: its queue's constraint, and perhaps a time limit.
 pub(super) fn complete(job: &mut records::Job, policy: &Policy) -> Result<(), Failure> {
     job.constraint.clone_from(&job.own_constraint);
+    job.time_limit_ms = job.own_time_limit_ms;
     let mut request = convert::request(job);
     policy.complete(&convert::owner(job), &mut request);
     job.constraint = request.constraint.to_string();
@@ -173,7 +174,7 @@ pub(super) fn validate_record(job: &records::Job, queue: Option<&str>) -> Result
     job.gpu_model.iter().try_for_each(|model| name::check("GPU model", model))?;
     job.resources.keys().try_for_each(|resource| name::check_custom_resource(resource))?;
     label::constraint(&job.own_constraint)?;
-    let times = job.time_limit_ms.into_iter().chain(job.warning.map(|(_, lead_ms)| lead_ms));
+    let times = job.own_time_limit_ms.into_iter().chain(job.warning.map(|(_, lead_ms)| lead_ms));
     first_of([
         (job.millicpus == 0, "a job needs more than 0 CPUs"),
         (job.memory.is_some_and(|it| it < LEAST_MEMORY), "a memory limit must be at least 1MiB"),
@@ -183,7 +184,7 @@ pub(super) fn validate_record(job: &records::Job, queue: Option<&str>) -> Result
             "the job names a GPU model, but asks for no GPUs",
         ),
         (
-            job.time_limit_ms == Some(0),
+            job.own_time_limit_ms == Some(0),
             "a time limit must be more than 0; leave it out for no limit",
         ),
         (times.max() > Some(LONGEST_TIME_MS), "a time may be at most 100 years"),
@@ -252,6 +253,7 @@ fn split(job: NewJob, caller: &Caller) -> (records::Job, records::Command, Secre
         gpu_model: job.gpu_model,
         resources: job.resources,
         nodes: job.nodes,
+        own_time_limit_ms: job.time_limit_ms,
         time_limit_ms: job.time_limit_ms,
         priority: job.priority,
         protect: job.protect,

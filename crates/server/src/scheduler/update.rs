@@ -129,7 +129,7 @@ fn apply(revision: &Revision, job: &mut Job) {
     set_or_remove(&mut job.name, &revision.name);
     set_or_remove(&mut job.memory, &revision.memory);
     set_or_remove(&mut job.gpu_model, &revision.gpu_model);
-    set_or_remove(&mut job.time_limit_ms, &revision.time_limit_ms);
+    set_or_remove(&mut job.own_time_limit_ms, &revision.time_limit_ms);
     set_or_remove(&mut job.throttle, &revision.throttle);
     job.resources.extend(revision.resources.clone());
     job.resources.retain(|_, count| *count > 0);
