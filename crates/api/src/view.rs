@@ -65,6 +65,8 @@ pub struct JobRow {
     pub name: String,
     /// Who is charged.
     pub user: String,
+    /// That user's primary Unix group.
+    pub group: Option<String>,
     /// The queue's path, or empty under the root.
     pub queue: String,
     /// The app.
@@ -87,6 +89,14 @@ pub struct JobRow {
     pub memory: Option<u64>,
     /// GPUs on each node.
     pub gpus: u64,
+    /// How many nodes it asks for.
+    pub node_count: u32,
+    /// Its class.
+    pub class: Option<String>,
+    /// Its quality of service.
+    pub qos: Option<String>,
+    /// Its time limit.
+    pub time_limit_s: Option<Number>,
     /// Where it runs or last ran.
     pub nodes: Vec<String>,
     /// When it was submitted.
@@ -105,12 +115,6 @@ pub struct JobDetail {
     pub row: JobRow,
     /// Whom it runs as.
     pub submitter: String,
-    /// How many nodes it asks for.
-    pub node_count: u32,
-    /// Its class.
-    pub class: Option<String>,
-    /// Its quality of service.
-    pub qos: Option<String>,
     /// Whether it runs only in room that no other work wants.
     pub nice: bool,
     /// The labels that its nodes must have, those that its queue asks for included.
@@ -121,8 +125,6 @@ pub struct JobDetail {
     pub gpu_model: Option<String>,
     /// What else it asks of each node.
     pub resources: BTreeMap<String, u64>,
-    /// Its time limit.
-    pub time_limit_s: Option<Number>,
     /// Its priority within its app.
     pub priority: i32,
     /// Whether it is safe from eviction.

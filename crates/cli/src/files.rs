@@ -6,22 +6,38 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use apportion_notation::document::{Document, LARGEST_FILE};
+use apportion_sim::Source;
 
-/// The whole of a file, or of standard input for `-`. Stops reading once it is too large.
-pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+/// A file, or standard input for `-`.
+fn open(path: &Path) -> Result<Box<dyn Read>> {
+    if path == "-" {
+        return Ok(Box::new(io::stdin()));
+    }
+    Ok(Box::new(File::open(path).with_context(|| format!("cannot read {}", path.display()))?))
+}
+
+/// Stops reading once it is too large.
+fn whole(path: &Path, file: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let mut read =
-        |source: &mut dyn Read| source.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes);
-    let length = if path == "-" {
-        read(&mut io::stdin())
-    } else {
-        File::open(path).and_then(|mut file| read(&mut file))
-    };
+    let length = file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes);
     let length = length.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(length <= LARGEST_FILE, "{} is larger than {}MiB", path.display(), LARGEST_FILE >> 20);
     Ok(bytes)
 }
 
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    whole(path, open(path)?)
+}
+
 pub(crate) fn document(path: &Path) -> Result<Document> {
     Ok(Document::new(path.to_string_lossy(), &read(path)?))
+}
+
+/// For a file that may be a log, which is too large to hold.
+pub(crate) fn source(path: &Path) -> Result<Source<'static>> {
+    Ok(Source::open(&path.to_string_lossy(), open(path)?)?)
+}
+
+pub(crate) fn document_of(path: &Path, source: Source) -> Result<Document> {
+    Ok(Document::new(path.to_string_lossy(), &whole(path, source.into_text())?))
 }

@@ -100,8 +100,10 @@ enum Command {
     /// List what administrators have done
     #[command(after_help = "Example: apportion audit --last 20")]
     Audit(audit::Audit),
-    /// Run a scenario file in virtual time
-    #[command(after_help = "Example: apportion simulate examples/bob-and-jane.toml")]
+    /// Replay a log, or run a scenario, in virtual time
+    #[command(
+        after_help = "Example: apportion simulate jobs.swf --policy today.toml --compare new.toml"
+    )]
     Simulate(simulate::Simulate),
     /// Watch borrowed share come back, with real processes on a throwaway server
     Demo,
@@ -136,7 +138,7 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
     match command {
         Command::Run(job) => return submit::run(connect()?, job),
         Command::Wait(Ids { ids }) => return wait::wait(connect()?, ids),
-        Command::Simulate(arguments) => return simulate::simulate(&arguments, orders),
+        Command::Simulate(arguments) => return simulate::simulate(connect, &arguments, orders),
         Command::Up(arguments) => daemon::up(dir, &arguments, orders),
         Command::Server(arguments) => daemon::server(dir, &arguments, orders),
         Command::Agent(arguments) => daemon::agent(dir, &arguments),

@@ -1,18 +1,25 @@
 //! What happened to each job, and the figures that sum it up.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use apportion_engine::{JobId, JobRange, Owner, Queue, Time};
+use itertools::Itertools;
 
 /// A job shorter than this counts as this long in its slowdown.
 const SLOWDOWN_THRESHOLD: Duration = Duration::from_secs(10);
+
+/// Causes of skipping that are named one by one.
+const MOST_CAUSES: usize = 20;
 
 /// One job's course.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobRecord {
     /// The position of the arrival that it came in.
     pub(crate) arrival: usize,
+    /// The number of the queue that it went to.
+    pub(crate) queue: u32,
     /// When it was submitted. None if that is yet to come, or it was skipped.
     pub submit: Option<Time>,
     /// When it first started.
@@ -25,6 +32,21 @@ pub struct JobRecord {
     pub evictions: u32,
     /// Whether it is running.
     pub running: bool,
+}
+
+impl JobRecord {
+    /// From submission to last start, if it started and waits no longer.
+    pub fn wait(&self) -> Option<Duration> {
+        Some(self.start.filter(|_| self.running || self.end.is_some())? - self.submit?)
+    }
+}
+
+/// A time for which a job ran.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spell {
+    pub(crate) job: JobId,
+    pub(crate) start: Time,
+    pub(crate) end: Time,
 }
 
 /// The figures of a whole run.
@@ -61,6 +83,11 @@ pub(crate) struct Ledger {
     pub(crate) useful: f64,
     pub(crate) lost: f64,
     pub(crate) offered: f64,
+    /// Those that ended in a requeue.
+    pub(crate) lost_spells: Vec<Spell>,
+    /// Numbered in the order in which they were first used.
+    pub(crate) queues: BTreeMap<String, u32>,
+    causes: BTreeMap<String, u64>,
     charged: BTreeSet<String>,
 }
 
@@ -71,6 +98,28 @@ impl Ledger {
 
     pub(crate) fn records(&self, jobs: JobRange) -> &[JobRecord] {
         &self.jobs[jobs.first.0 as usize - 1..jobs.last().0 as usize]
+    }
+
+    pub(crate) fn queue_number(&mut self, path: &str) -> u32 {
+        let next = self.queues.len() as u32;
+        let known = self.queues.get(path).copied();
+        known.unwrap_or_else(|| *self.queues.entry(path.to_owned()).or_insert(next))
+    }
+
+    pub(crate) fn skip(&mut self, count: u32, cause: String) {
+        self.skipped += u64::from(count);
+        *self.causes.entry(cause).or_default() += u64::from(count);
+    }
+
+    /// The commonest causes first.
+    pub(crate) fn skips(&self) -> Vec<String> {
+        let mut causes = self.causes.iter().sorted_by_key(|&(_, count)| Reverse(count));
+        let named = causes.by_ref().take(MOST_CAUSES);
+        let mut lines =
+            named.map(|(cause, count)| format!("skipped {count} {cause}")).collect_vec();
+        let rest: u64 = causes.map(|(_, count)| count).sum();
+        lines.extend((rest > 0).then(|| format!("skipped {rest} more that were refused")));
+        lines
     }
 
     pub(crate) fn note_owner(&mut self, Owner { queue, user, app, .. }: &Owner) {
@@ -86,7 +135,7 @@ impl Ledger {
     pub(crate) fn summary(&self) -> Summary {
         let submitted = || self.jobs.iter().filter(|job| job.submit.is_some());
         let settled = |job: &&JobRecord| job.running || job.end.is_some();
-        let waits = || submitted().filter(settled).filter_map(|job| Some(job.start? - job.submit?));
+        let waits = || submitted().filter_map(JobRecord::wait);
         let slowdowns = submitted().filter_map(|job| {
             let (response, run) = (job.end? - job.submit?, job.end? - job.start?);
             Some(response.div_duration_f64(run.max(SLOWDOWN_THRESHOLD)).max(1.0))

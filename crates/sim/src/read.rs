@@ -1,6 +1,7 @@
 //! The scenario file.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use apportion_engine::{
     Amounts, JobId, JobRange, Maintenance, NodeSpec, Owner, Request, Time, UsageChange, names,
@@ -12,10 +13,10 @@ use apportion_notation::{label, name, quantity, usage};
 use itertools::Itertools;
 
 use crate::expectation::Expectation;
-use crate::scenario::{Arrival, Event, Scenario};
+use crate::scenario::{Arrival, Event, Origin, Scenario, Submitter};
 
-const MOST_NODES: u32 = 100_000;
-const MOST_JOBS: u32 = 20_000_000;
+pub(crate) const MOST_NODES: u32 = 100_000;
+pub(crate) const MOST_JOBS: u32 = 20_000_000;
 
 impl Scenario {
     /// Reads a scenario file.
@@ -93,7 +94,16 @@ fn scenario(value: &Value, orders: Orders) -> Result<Scenario, Problem> {
     events.sort_by_key(|&(at, _)| at);
     let mut expectations = file.each("expect", |it| Expectation::read(it, &named, until))?;
     expectations.sort_by_key(|expectation| expectation.at);
-    Ok(Scenario { until, policy, nodes, maintenance, arrivals, events, expectations })
+    Ok(Scenario {
+        origin: Origin::File,
+        until,
+        policy,
+        nodes,
+        maintenance,
+        arrivals,
+        events,
+        expectations,
+    })
 }
 
 pub(crate) fn time(value: &Value) -> Result<Time, Problem> {
@@ -219,9 +229,8 @@ fn arrival(
         at,
         jobs: JobRange { first, count },
         name: table.read("name", |it| it.name("name"))?,
-        owner: owner(table, &groups)?,
-        groups,
-        request,
+        submitter: Arc::new(Submitter { owner: owner(table, &groups)?, groups }),
+        request: Arc::new(request),
         priority: table.read("priority", |it| it.parse(priority))?.unwrap_or(0),
         throttle: table.read("throttle", |it| it.count(1..=MOST_JOBS))?,
         notice: table.read("notice", Value::duration)?.unwrap_or_default(),

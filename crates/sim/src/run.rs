@@ -5,58 +5,32 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use apportion_engine::{
-    Credential, Effect, Engine, Identity, JobId, NodeId, Outcome, Owner, Request, RouteError,
-    Share, Submission, Time, TooManyResources, names,
+    Effect, Engine, JobId, NodeId, Outcome, Policy, Submission, Time, TooManyResources, names,
 };
-use apportion_notation::explain;
 use apportion_notation::policy::Review;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::ledger::{JobRecord, Ledger, Summary};
-use crate::scenario::{Arrival, Event, Scenario};
+use crate::admission::{Admitted, admit};
+use crate::ledger::{JobRecord, Ledger, Spell};
+use crate::report::Report;
+use crate::scenario::{Event, Origin, Scenario};
 
-/// What came of a scenario.
-#[derive(Debug)]
-pub struct Report<'a> {
+/// Runs a scenario to its end, starting with `policy`. `progress` is told now and then how far it
+/// is, from 0 to 1.
+pub fn run<'a>(
     scenario: &'a Scenario,
-    jobs: Vec<JobRecord>,
-    /// When it ended.
-    pub end: Time,
-    /// The share tree then.
-    pub shares: Vec<Share>,
-    /// The figures.
-    pub summary: Summary,
-    /// Guarantees that were scaled down, and jobs that were skipped, with the cause.
-    pub warnings: Vec<String>,
-    /// The expectations that were not met.
-    pub unmet: Vec<String>,
-}
-
-impl Report<'_> {
-    /// Each job that was submitted, with its user and its thousandths of a CPU over all nodes.
-    pub fn jobs(&self) -> impl Iterator<Item = (JobId, &str, u64, &JobRecord)> {
-        let submitted = self.jobs.iter().zip(1..).filter(|(record, _)| record.submit.is_some());
-        submitted.map(|(record, id)| {
-            let Arrival { owner, request, .. } = &self.scenario.arrivals[record.arrival];
-            (JobId(id), owner.user.as_str(), request.millicpus * u64::from(request.nodes), record)
-        })
-    }
-}
-
-/// Runs a scenario to its end. `progress` is told now and then how far it is, from 0 to 1.
-pub fn run(
-    scenario: &Scenario,
+    policy: &Policy,
     mut progress: impl FnMut(f64),
-) -> Result<Report<'_>, TooManyResources> {
-    let mut simulation = Simulation::new(scenario)?;
+) -> Result<Report<'a>, TooManyResources> {
+    let mut simulation = Simulation::new(scenario, policy)?;
     let until = scenario.until.unwrap_or(Time::NEVER);
     let mut steps = 0_u64;
     while let Some(now) = simulation.next_instant().filter(|&now| now <= until) {
         simulation.step(now)?;
         steps += 1;
-        if steps.is_multiple_of(64) {
+        if steps.is_multiple_of(256) {
             let by_jobs = simulation.ended as f64 / simulation.ledger.jobs.len().max(1) as f64;
             progress(by_jobs.max(now.millis() as f64 / until.millis() as f64));
         }
@@ -97,8 +71,8 @@ struct Simulation<'a> {
 }
 
 impl<'a> Simulation<'a> {
-    fn new(scenario: &'a Scenario) -> Result<Self, TooManyResources> {
-        let mut engine = Engine::new(Time::ZERO, scenario.policy.clone());
+    fn new(scenario: &'a Scenario, policy: &Policy) -> Result<Self, TooManyResources> {
+        let mut engine = Engine::new(Time::ZERO, policy.clone());
         for node in &scenario.nodes {
             engine.set_node(Time::ZERO, node)?;
         }
@@ -113,7 +87,7 @@ impl<'a> Simulation<'a> {
         }
         Ok(Self {
             scenario,
-            warnings: Review::new(&scenario.policy, &scenario.nodes)?.warnings,
+            warnings: Review::new(policy, &scenario.nodes)?.warnings,
             engine,
             now: Time::ZERO,
             ledger,
@@ -201,53 +175,35 @@ impl<'a> Simulation<'a> {
         self.next[2] += 1;
     }
 
-    /// Routes a job and checks it, as a server would for an administrator.
-    fn admit(&mut self, arrival: &Arrival) -> Result<(Owner, Request), String> {
-        let (policy, mut owner) = (self.engine.policy(), arrival.owner.clone());
-        let identity = Identity { user: owner.user.clone(), groups: arrival.groups.clone() };
-        let explain = |error: RouteError| explain::route_error(&error, &identity.user, policy);
-        let asked = Some(&*arrival.owner.queue).filter(|queue| !queue.is_empty());
-        match policy.route(asked, &owner.app, &identity, true) {
-            Err(error @ RouteError::Unknown(..)) => {
-                self.warnings
-                    .push(format!("a queue has the default settings, since {}", explain(error)));
-            }
-            routed => owner.queue = routed.map_err(explain)?,
-        }
-        for (credential, tag) in
-            [(Credential::Class, &mut owner.class), (Credential::Qos, &mut owner.qos)]
-        {
-            *tag =
-                policy.choose_tag(credential, tag.as_deref(), &identity, true).map_err(explain)?;
-        }
-        let mut request = arrival.request.clone();
-        policy.complete(&owner, &mut request);
-        self.engine
-            .check(&owner, &request, arrival.jobs.count.into())
-            .map_err(|it| explain::refusal(&it))?;
-        match arrival.after.iter().any(|&it| self.to_succeed[it].is_none()) {
-            true => Err("a job that it depends on did not succeed".to_owned()),
-            false => Ok((owner, request)),
-        }
-    }
-
     fn arrive(&mut self, position: usize) -> Result<(), TooManyResources> {
         let arrivals = &self.scenario.arrivals;
         let arrival = &arrivals[position];
-        let (owner, request) = match self.admit(arrival) {
+        let admitted =
+            admit(&mut self.engine, arrival, self.scenario.is_log()).and_then(|admitted| {
+                let may_run = arrival.after.iter().all(|&it| self.to_succeed[it].is_some());
+                may_run
+                    .then_some(admitted)
+                    .ok_or_else(|| "a job that it depends on did not succeed".into())
+            });
+        let Admitted { owner, request, warning } = match admitted {
             Ok(admitted) => admitted,
             Err(cause) => {
-                let (count, user) = (arrival.jobs.count, &arrival.owner.user);
-                self.warnings.push(format!("skipped {count} of {user}'s jobs: {cause}"));
-                self.ledger.skipped += u64::from(count);
+                let whose =
+                    if self.scenario.is_log() { "the log" } else { &arrival.submitter.owner.user };
+                self.ledger.skip(arrival.jobs.count, format!("of {whose}'s jobs: {cause}"));
                 self.to_succeed[position] = None;
                 return Ok(());
             }
         };
+        self.warnings.extend(warning);
         self.time_limits[position] = request.time_limit;
-        self.ledger.note_owner(&owner);
+        if !self.scenario.expectations.is_empty() {
+            self.ledger.note_owner(&owner);
+        }
+        let queue = self.ledger.queue_number(&owner.queue);
         for id in arrival.jobs.first.0..=arrival.jobs.last().0 {
-            self.ledger.job(JobId(id)).submit = Some(self.now);
+            let record = self.ledger.job(JobId(id));
+            (record.submit, record.queue) = (Some(self.now), queue);
         }
         let unfinished = arrival.after.iter().filter(|&&it| self.to_succeed[it] != Some(0));
         let submission = Submission {
@@ -342,10 +298,12 @@ impl<'a> Simulation<'a> {
         let attempt = self.attempts.remove(&job).expect("the job is running");
         let record = self.ledger.job(job);
         record.running = false;
-        let work = attempt.size * (self.now - record.start.unwrap_or(self.now)).as_secs_f64();
+        let start = record.start.unwrap_or(self.now);
+        let work = attempt.size * (self.now - start).as_secs_f64();
         self.ledger.running -= 1;
         if attempt.outcome == Outcome::Requeued {
             self.ledger.lost += work;
+            self.ledger.lost_spells.push(Spell { job, start, end: self.now });
         } else {
             self.ledger.useful += work;
             self.end_job(job, attempt.outcome == Outcome::Succeeded);
@@ -371,13 +329,19 @@ impl<'a> Simulation<'a> {
             let ran = self.now - record.start.unwrap_or(self.now);
             self.ledger.useful += self.attempts[&JobId(id)].size * ran.as_secs_f64();
         }
+        let mut summary = self.ledger.summary();
+        if let Origin::Log { skipped, notes } = &self.scenario.origin {
+            summary.skipped += skipped;
+            self.warnings.extend_from_slice(notes);
+        }
+        let warnings = self.warnings.into_iter().unique().chain(self.ledger.skips()).collect();
         Report {
             scenario: self.scenario,
             end: self.now,
             shares: self.engine.shares(self.now),
-            summary: self.ledger.summary(),
-            jobs: self.ledger.jobs,
-            warnings: self.warnings.into_iter().unique().collect(),
+            summary,
+            ledger: self.ledger,
+            warnings,
             unmet: self.unmet,
         }
     }

@@ -1,5 +1,6 @@
 //! A cluster, a policy, and what happens to them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use apportion_engine::{
@@ -8,9 +9,10 @@ use apportion_engine::{
 
 use crate::expectation::Expectation;
 
-/// What a scenario file describes.
-#[derive(Clone, Debug)]
+/// What a scenario file or a log describes.
+#[derive(Debug)]
 pub struct Scenario {
+    pub(crate) origin: Origin,
     pub(crate) until: Option<Time>,
     /// The policy at the start.
     pub policy: Policy,
@@ -25,17 +27,37 @@ pub struct Scenario {
     pub(crate) expectations: Vec<Expectation>,
 }
 
-/// Like jobs that are submitted together.
+#[derive(Debug)]
+pub(crate) enum Origin {
+    /// It was written for its policy, so a name that the policy lacks is a slip.
+    File,
+    /// Its queues, classes and QoS count only where the policy has them.
+    Log { skipped: u64, notes: Vec<String> },
+}
+
+impl Scenario {
+    /// Whether it was made from a log.
+    pub fn is_log(&self) -> bool {
+        matches!(self.origin, Origin::Log { .. })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Submitter {
+    /// As the job states it. With no queue, the policy chooses one.
+    pub(crate) owner: Owner,
+    /// The user's Unix groups, the primary one first.
+    pub(crate) groups: Vec<String>,
+}
+
+/// Like jobs that are submitted together. A log has millions, so they share what they can.
 #[derive(Clone, Debug)]
 pub(crate) struct Arrival {
     pub(crate) at: Time,
     pub(crate) jobs: JobRange,
     pub(crate) name: Option<String>,
-    /// As the job states it. With no queue, the policy chooses one.
-    pub(crate) owner: Owner,
-    /// The user's Unix groups, the primary one first.
-    pub(crate) groups: Vec<String>,
-    pub(crate) request: Request,
+    pub(crate) submitter: Arc<Submitter>,
+    pub(crate) request: Arc<Request>,
     pub(crate) priority: i32,
     pub(crate) throttle: Option<u32>,
     pub(crate) notice: Duration,
@@ -43,6 +65,28 @@ pub(crate) struct Arrival {
     pub(crate) after: Vec<usize>,
     /// With none, it runs until something stops it.
     pub(crate) runtime: Option<Duration>,
+}
+
+impl Arrival {
+    pub(crate) fn new(
+        at: Time,
+        jobs: JobRange,
+        submitter: Arc<Submitter>,
+        request: Arc<Request>,
+    ) -> Self {
+        Self {
+            at,
+            jobs,
+            name: None,
+            submitter,
+            request,
+            priority: 0,
+            throttle: None,
+            notice: Duration::ZERO,
+            after: Vec::new(),
+            runtime: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -6,8 +6,12 @@ use apportion_engine::{
     names,
 };
 use apportion_notation::document::Document;
-use apportion_sim::{Scenario, run};
+use apportion_sim::{Report, Scenario};
 use itertools::Itertools;
+
+fn run(scenario: &Scenario) -> Report<'_> {
+    apportion_sim::run(scenario, &scenario.policy, |_| {}).unwrap()
+}
 
 fn read(text: &str) -> Result<Scenario, String> {
     Scenario::read(&Document::new("test.toml", text.as_bytes()), &[]).map_err(|it| it.to_string())
@@ -17,7 +21,7 @@ fn read(text: &str) -> Result<Scenario, String> {
 #[track_caller]
 fn simulate(text: &str) -> (Vec<Share>, Vec<String>) {
     let scenario = read(text).unwrap_or_else(|it| panic!("{it}"));
-    let report = run(&scenario, |_| {}).unwrap();
+    let report = run(&scenario);
     assert!(report.unmet.is_empty(), "{:#?}\n{text}", report.unmet);
     (report.shares, report.warnings)
 }

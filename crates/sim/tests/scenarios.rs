@@ -4,7 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use apportion_notation::document::Document;
-use apportion_sim::{Scenario, run};
+use apportion_sim::{Job, Report, Scenario};
+
+fn run(scenario: &Scenario) -> Report<'_> {
+    apportion_sim::run(scenario, &scenario.policy, |_| {}).unwrap()
+}
 
 fn scenario(text: &str) -> Result<Scenario, String> {
     Scenario::read(&Document::new("test.toml", text.as_bytes()), &[]).map_err(|it| it.to_string())
@@ -20,7 +24,7 @@ fn check_folder(folder: &str) {
         let text = fs::read_to_string(&file).unwrap();
         assert!(text.contains("expect"), "{} expects nothing", file.display());
         let scenario = scenario(&text).unwrap_or_else(|it| panic!("{}: {it}", file.display()));
-        let report = run(&scenario, |_| {}).unwrap();
+        let report = run(&scenario);
         assert_eq!(report.summary.skipped, 0, "{}: {:?}", file.display(), report.warnings);
         failures.extend(report.unmet.iter().map(|it| format!("{}: {it}", file.display())));
     }
@@ -36,7 +40,7 @@ fn examples() {
 fn the_documented_example() {
     let text = include_str!("../../../docs/scenarios.md").split("```").nth(1).unwrap();
     let scenario = scenario(text.strip_prefix("toml").unwrap()).unwrap();
-    let report = run(&scenario, |_| {}).unwrap();
+    let report = run(&scenario);
     assert!(report.unmet.is_empty() && report.summary.evictions == 50, "{:?}", report.unmet);
 }
 
@@ -96,7 +100,7 @@ fn every_kind_of_expectation_can_fail() {
             { job = "job", started = "1s", ended = 0, evictions = 1 },
             { running = 1, evictions = 1 },
         ]"#;
-    let unmet = run(&scenario(text).unwrap(), |_| {}).unwrap().unmet;
+    let unmet = run(&scenario(text).unwrap()).unmet;
     assert_eq!(unmet.len(), 10, "{unmet:#?}");
     assert_eq!(unmet[0], "at 1m, for bob: held should be 2 CPUs, but is 1 CPU");
 }
@@ -111,7 +115,7 @@ fn the_summary_counts_waits_and_lost_work() {
             { user = "jane", cpu = 3, runtime = "1s" },
         ]"#;
     let scenario = scenario(text).unwrap();
-    let report = run(&scenario, |_| {}).unwrap();
+    let report = run(&scenario);
     // Jane starts at 200 s. Her victim loses those 200 s, and runs from 500 s to 1500 s.
     let summary = &report.summary;
     assert_eq!((summary.jobs, summary.skipped, summary.evictions), (3, 1, 1));
@@ -126,7 +130,7 @@ fn the_summary_counts_waits_and_lost_work() {
 #[test]
 fn scaling_guarantees_down_is_said() {
     let scenario = scenario(include_str!("scenarios/sharing/guarantees-are-scaled-down.toml"));
-    let warnings = run(&scenario.unwrap(), |_| {}).unwrap().warnings;
+    let warnings = run(&scenario.unwrap()).warnings;
     let expected = "guarantees add up to 60 CPUs, but the cluster has 40 CPUs, \
                     so they are scaled down in proportion";
     assert_eq!(warnings, [expected]);
@@ -138,7 +142,7 @@ fn a_queue_that_the_policy_lacks_has_the_defaults_and_is_warned_of() {
         policy.queue.lab.guarantee = { cpu = 3 }
         jobs = [{ user = 'bob', queue = 'lba', cpu = 1, runtime = '1s' }]";
     let scenario = scenario(text).unwrap();
-    let report = run(&scenario, |_| {}).unwrap();
+    let report = run(&scenario);
     assert!(report.summary.jobs == 1 && report.warnings[0].contains("did you mean `lab`?"));
 }
 
@@ -149,7 +153,7 @@ fn guarantees_that_bar_a_job_or_cannot_hold_are_warned_of() {
         policy.queue = { kept = { guarantee = { cpu = 2 }, lend = false }, lent.guarantee = { cpu = 1 } }
         jobs = [{ user = 'bob', cpu = 3, runtime = '1s' }, { user = 'bob', queue = 'kept', cpu = 4, runtime = '1s' }]";
     let scenario = scenario(text).unwrap();
-    let report = run(&scenario, |_| {}).unwrap();
+    let report = run(&scenario);
     assert_eq!((report.summary.jobs, report.summary.skipped, report.warnings.len()), (1, 1, 2));
     assert!(report.warnings[0].contains("guarantee of lent holds only"), "{:?}", report.warnings);
     assert!(report.warnings[1].ends_with("do not lend leave 2 CPUs"), "{:?}", report.warnings);
@@ -167,7 +171,7 @@ fn a_small_use_is_recorded_however_often_the_books_are_updated() {
                 {{ user = "bob", cpu = 0.001, count = 99999, throttle = 1, runtime = "{tick}" }},
             ]"#
         );
-        run(&scenario(&text).unwrap(), |_| {}).unwrap().shares[0].usage
+        run(&scenario(&text).unwrap()).shares[0].usage
     };
     for tick in ["500ms", "1m", "2h"] {
         assert!((usage(tick) / 0.001 - 1.0).abs() < 1e-6, "{tick}: {}", usage(tick));
@@ -182,10 +186,10 @@ fn turns(gpus: u32, users: u32, policy: &str) -> (Vec<usize>, f64) {
     let text =
         format!("until = '2d'\nnodes = [{{ gpu = {gpus} }}]\njobs = [{jobs}]\n[policy]\n{policy}");
     let scenario = scenario(&text).unwrap();
-    let report = run(&scenario, |_| {}).unwrap();
+    let report = run(&scenario);
     assert_eq!(report.summary.evictions, 0);
     let mut started = vec![0; users as usize];
-    for (_, user, _, _) in report.jobs().filter(|job| job.3.start.is_some()) {
+    for Job { user, .. } in report.jobs().filter(|job| job.record.start.is_some()) {
         started[user[1..].parse::<usize>().unwrap()] += 1;
     }
     (started, report.summary.utilization)
@@ -204,7 +208,7 @@ fn what_cannot_be_split_is_taken_in_turns() {
 
 fn usages(text: &str) -> Vec<f64> {
     let scenario = scenario(text).unwrap();
-    let shares = run(&scenario, |_| {}).unwrap().shares;
+    let shares = run(&scenario).shares;
     shares.iter().filter(|share| !share.path.contains('/')).map(|share| share.usage).collect()
 }
 

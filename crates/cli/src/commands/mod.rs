@@ -1,6 +1,7 @@
 //! One module for each command, or for a few that are alike.
 
 pub(crate) mod audit;
+mod cluster;
 pub(crate) mod control;
 pub(crate) mod cycle;
 pub(crate) mod daemon;

@@ -3,22 +3,20 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use apportion_api::administration::Preview;
-use apportion_engine::{Amounts, NodeSpec};
+use apportion_engine::Amounts;
 use apportion_notation::document::Document;
 use apportion_notation::explain::counted;
 use apportion_notation::policy::{self, Orders};
-use apportion_notation::quantity;
-use apportion_sim::Scenario;
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 
+use super::cluster::Stated;
 use super::daemon::Offer;
 use super::resolved::{Resolved, unknown_groups};
 use super::shares::show_numbers;
 use crate::connection::Connection;
 use crate::table::{Table, print_json, say, warn};
-use crate::values::Sizes;
 use crate::{Format, files};
 
 const DEFAULTS: &str = include_str!("default-policy.toml");
@@ -47,40 +45,6 @@ pub(crate) enum Policy {
     },
     /// Print the policy in force
     Show(Format),
-}
-
-#[derive(Debug, Args)]
-#[command(next_help_heading = "A cluster to check against instead")]
-pub(crate) struct Stated {
-    /// The nodes of this scenario file
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["nodes", "Sizes"])]
-    cluster: Option<PathBuf>,
-    /// So many nodes, each with the amounts below [default: 1]
-    #[arg(long, value_name = "N", requires = "Sizes", value_parser = clap::value_parser!(u32).range(1..=100_000))]
-    nodes: Option<u32>,
-    #[command(flatten)]
-    each: Sizes,
-}
-
-impl Stated {
-    fn nodes(&self, orders: Orders) -> Result<Option<Vec<NodeSpec>>> {
-        if let Some(file) = &self.cluster {
-            return Ok(Some(Scenario::read(&files::document(file)?, orders)?.nodes));
-        }
-        let capacity = self.each.amounts();
-        if capacity.is_empty() {
-            return Ok(None);
-        }
-        if self.nodes.is_some() {
-            quantity::check_node(&capacity).map_err(|message| anyhow!(message))?;
-        }
-        let node = |number| NodeSpec {
-            name: format!("node{number}"),
-            capacity: capacity.clone(),
-            ..NodeSpec::default()
-        };
-        Ok(Some((1..=self.nodes.unwrap_or(1)).map(node).collect()))
-    }
 }
 
 pub(crate) fn policy(

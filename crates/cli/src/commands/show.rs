@@ -62,14 +62,14 @@ fn lines(detail: &JobDetail) -> Vec<(&'static str, Option<String>)> {
         ("runs as", (detail.submitter != row.user).then(|| detail.submitter.clone())),
         ("queue", filled(&row.queue)),
         ("app", Some(row.app.clone())),
-        ("class", detail.class.clone()),
-        ("qos", detail.qos.clone()),
+        ("class", detail.row.class.clone()),
+        ("qos", detail.row.qos.clone()),
         ("nice", detail.nice.then(|| "runs only in room that no other work wants".to_owned())),
         ("asks for", Some(describe_request(detail))),
         ("constraint", detail.constraint.clone()),
         (
             "time limit",
-            detail.time_limit_s.map(|limit| show_duration(Duration::from_secs_f64(limit.0))),
+            detail.row.time_limit_s.map(|limit| show_duration(Duration::from_secs_f64(limit.0))),
         ),
         ("priority", (detail.priority != 0).then(|| detail.priority.to_string())),
         ("protected", detail.protected.then(|| "never evicted".to_owned())),
@@ -101,7 +101,7 @@ fn describe_request(detail: &JobDetail) -> String {
     amounts.insert(names::CPU.to_owned(), (row.cpus.0 * MILLICPUS_PER_CPU as f64).round() as u64);
     amounts.insert(names::MEMORY.to_owned(), row.memory.unwrap_or(0));
     amounts.insert(gpus, row.gpus);
-    match detail.node_count {
+    match detail.row.node_count {
         1 => show_amounts(&amounts),
         nodes => format!("{} on each of {nodes} nodes", show_amounts(&amounts)),
     }

@@ -1,0 +1,147 @@
+//! `simulate`.
+
+mod history;
+mod html;
+mod outcome;
+mod schedule;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use apportion_engine::Policy;
+use apportion_notation::policy::{self, Orders};
+use apportion_sim::{Log, Report, Scenario};
+use clap::Args;
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use self::outcome::{Outcome, Run};
+use super::cluster::Stated;
+use crate::connection::Connection;
+use crate::table::{print_json, say, warn};
+use crate::{Format, files};
+
+#[derive(Debug, Args)]
+pub(crate) struct Simulate {
+    /// A scenario, or a log (SWF, `sacct -P` or CSV, plain or gzip); - for standard input
+    #[arg(required_unless_present = "history")]
+    file: Option<PathBuf>,
+    /// Replay the server's own jobs, by default on its nodes and under its policy
+    #[arg(long, conflicts_with_all = ["file", "columns"])]
+    history: bool,
+    /// Start with this policy
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Also run under this policy, and show who would gain and lose by it
+    #[arg(long, value_name = "FILE")]
+    compare: Option<PathBuf>,
+    /// Write a report with plots to this file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write a row for each job to this CSV file
+    #[arg(long, value_name = "FILE")]
+    schedule: Option<PathBuf>,
+    /// Name the columns of a log that has no header, or other names in it
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    columns: Vec<String>,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    cluster: Stated,
+}
+
+impl Simulate {
+    /// With what to call its own policy.
+    fn scenario(
+        &self,
+        connect: impl Fn() -> Result<Connection>,
+        orders: Orders,
+    ) -> Result<(Scenario, &'static str)> {
+        let nodes = self.cluster.nodes(orders)?;
+        let Some(file) = &self.file else {
+            return Ok((history::read(connect()?, nodes, orders)?, "the policy in force"));
+        };
+        let source = files::source(file)?;
+        if !source.is_toml() || !self.columns.is_empty() {
+            return Ok((
+                Log::read(source, &self.columns)?.into_scenario(nodes)?,
+                "the default policy",
+            ));
+        }
+        ensure!(
+            nodes.is_none(),
+            "a scenario has nodes of its own; a cluster is stated only for a log"
+        );
+        Ok((Scenario::read(&files::document_of(file, source)?, orders)?, "the scenario's policy"))
+    }
+
+    /// A slip of the hand must not cost anyone their log.
+    fn check_outputs(&self) -> Result<()> {
+        let inputs = [&self.file, &self.policy, &self.compare, &self.cluster.cluster];
+        let inputs: Vec<_> =
+            inputs.into_iter().flatten().flat_map(|it| it.canonicalize()).collect();
+        for output in [&self.html, &self.schedule].into_iter().flatten() {
+            let is_input = output.canonicalize().is_ok_and(|it| inputs.contains(&it));
+            ensure!(!is_input, "{} is an input, and would be overwritten", output.display());
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn simulate(
+    connect: impl Fn() -> Result<Connection>,
+    arguments: &Simulate,
+    orders: Orders,
+) -> Result<ExitCode> {
+    arguments.check_outputs()?;
+    let (scenario, own) = arguments.scenario(connect, orders)?;
+    let read = |path: &Path| -> Result<_> {
+        let policy = policy::read(&files::document(path)?, &scenario.capacity(), orders)?;
+        Ok((path.display().to_string(), policy))
+    };
+    let own = Ok((own.to_owned(), scenario.policy.clone()));
+    let policies = [arguments.policy.as_deref().map_or(own, read)];
+    let policies = policies.into_iter().chain(arguments.compare.as_deref().map(read));
+    let (names, policies): (Vec<_>, Vec<_>) = policies.collect::<Result<_>>()?;
+    let runs = names.into_iter().zip(run_each(&scenario, &policies)?);
+    let runs: Vec<_> = runs.map(|(policy, report)| Run { policy, report }).collect();
+
+    let outcome = Outcome::new(&runs, scenario.is_log());
+    warn(&outcome.warnings());
+    let cannot_write = |path: &Path| format!("cannot write {}", path.display());
+    if let Some(path) = &arguments.schedule {
+        schedule::write(&runs[0].report, path).with_context(|| cannot_write(path))?;
+    }
+    if let Some(path) = &arguments.html {
+        let name = arguments.file.as_deref().and_then(Path::file_name);
+        let name = name.map_or("the server's history".into(), |it| it.to_string_lossy());
+        std::fs::write(path, html::page(&name, &outcome).0).with_context(|| cannot_write(path))?;
+    }
+    if arguments.format.json {
+        print_json(&outcome.json())?
+    } else {
+        outcome.print()?
+    }
+    let unmet = &runs[0].report.unmet;
+    unmet.iter().for_each(|unmet| say(&format!("error: {unmet}")));
+    Ok(if unmet.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Side by side, each with a bar.
+fn run_each<'a>(scenario: &'a Scenario, policies: &[Policy]) -> Result<Vec<Report<'a>>> {
+    let (bars, style) =
+        (MultiProgress::new(), ProgressStyle::with_template("{wide_bar} {percent}%")?);
+    std::thread::scope(|scope| {
+        let start = |policy| {
+            let bar = bars.add(ProgressBar::new(1000).with_style(style.clone()));
+            scope.spawn(move || {
+                let show = |done: f64| bar.set_position((done * 1000.0) as u64);
+                let report = apportion_sim::run(scenario, policy, show);
+                bar.finish_and_clear();
+                report
+            })
+        };
+        let threads: Vec<_> = policies.iter().map(start).collect();
+        threads.into_iter().map(|it| Ok(it.join().expect("a panic ends the process")?)).collect()
+    })
+}
