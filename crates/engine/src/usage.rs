@@ -123,6 +123,14 @@ impl Engine {
         (self.tree.scale.share(|it| used.get(it)) * self.tree.scale.units).max(LEAST_REAL_PRIORITY)
     }
 
+    pub(crate) fn read_active_usage(&mut self) {
+        let (base, mut unread) = (self.full_history(), vec![ROOT]);
+        while let Some(id) = unread.pop() {
+            self.read_usage_of(id, &base);
+            unread.extend(&self.tree[id].active);
+        }
+    }
+
     pub(crate) fn read_usage_of(&mut self, id: MemberId, full_history: &Fluid) {
         let used = self.reading_of(id);
         self.tree[id].usage = self.tree.scale.share_within(&used, full_history);

@@ -100,6 +100,7 @@ fn each_fault_is_named_at_its_place() {
         ("queue.a.max = { cpus = 4 }", "did you mean `cpu`?"),
         ("queue.a.max = { mem = '1G' }", "did you mean `memory`?"),
         ("measure = 'ｃｐｕ'", "only ASCII"),
+        ("reclaim.max_lost_work = 1", "is not a budget"),
         ("queue.a.max = 50", "does not say 50 of what"),
         ("queue.a.max = '150%'", "more than 100%"),
         ("queue.a.max = '5% of all'", "write \"5% of parent\""),
@@ -178,4 +179,11 @@ fn every_documented_policy_is_valid() {
     let examples = pages.iter().flat_map(|page| page.split("```toml").skip(1));
     let policies = examples.map(|example| read(example.split("```").next().unwrap()).unwrap());
     assert_eq!(policies.count(), 7);
+}
+
+#[test]
+fn a_budget_is_a_percentage_or_unlimited() {
+    let budget =
+        |text: &str| read(format!("reclaim.max_lost_work = '{text}'")).unwrap().max_lost_work;
+    assert_eq!([budget("1.5%"), budget("Unlimited")], [Some(0.015), None]);
 }

@@ -8,6 +8,7 @@ mod confinement;
 mod crashes;
 mod founding;
 mod jobs;
+mod replay;
 mod sharing;
 #[path = "../site/mod.rs"]
 mod site;

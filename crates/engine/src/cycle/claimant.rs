@@ -28,6 +28,8 @@ struct Victim<'a> {
     launched: bool,
     /// It was served for its age while the claimant's user was already waiting.
     overtook: bool,
+    /// It has more to lose than the budget can pay for.
+    too_costly: bool,
 }
 
 impl Engine {
@@ -163,7 +165,13 @@ impl<'a> Claimant<'a> {
     /// The resources for lack of which some job of this app and shape might be evicted.
     pub(super) fn surplus(&self, app: MemberId, shape: ShapeId, paper: &Paper) -> ResourceSet {
         let shape = &self.engine.shapes[shape];
-        let victim = Victim { app, total: &shape.least, launched: false, overtook: false };
+        let victim = Victim {
+            app,
+            total: &shape.least,
+            launched: false,
+            overtook: false,
+            too_costly: false,
+        };
         let frees = shape.kind | self.engine.cluster.catalog.facets;
         self.grounds(&victim, self.might_lack() & frees, paper)
     }
@@ -177,6 +185,8 @@ impl<'a> Claimant<'a> {
             total: &allocation.total,
             launched: allocation.started < *now,
             overtook: allocation.aged && tree[self.user()].active_since <= allocation.started,
+            too_costly: self.engine.budget_bars_until(self.user()).is_some()
+                && self.engine.is_costly(job),
         };
         self.engine.is_evictable(job)
             && self.engine.is_ripe(allocation.app, allocation.started)
@@ -210,6 +220,7 @@ impl<'a> Claimant<'a> {
         // Those whom a job overtook for its age would evict it at once, and it would starve anyway.
         let fair = || {
             !victim.overtook
+                && !victim.too_costly
                 && !self
                     .engine
                     .upkeep

@@ -2,6 +2,7 @@
 //!
 //! A stage looks at the state and yields a [`Decision`]; only [`Engine::apply`] acts on one.
 
+mod budget;
 mod claimant;
 mod claims;
 mod donors;
@@ -92,6 +93,7 @@ impl Engine {
             for &victim in victims {
                 if !loan {
                     self.upkeep.reclaimed.insert((app, self.allocations.by_job[&victim].app));
+                    self.charge_budget(self.tree.user_of(app), victim);
                 }
                 self.evict(victim, job, loan);
             }

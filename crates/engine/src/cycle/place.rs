@@ -89,6 +89,12 @@ impl Engine {
             }
             passed = Some((since, first));
             let batch = self.backlog.batch_of(first).expect("only batches on offer age");
+            let GroupKey { app, shape, .. } = self.backlog[batch].group();
+            let in_full = self.ageing.last_moved(self.tree.user_of(app)) + age;
+            if in_full > self.now && !self.is_under_due(app, shape) {
+                self.wake_at(in_full);
+                continue;
+            }
             if self.regate(self.backlog[batch].group()) != Some(Tier::Regular) {
                 continue;
             }
@@ -102,6 +108,13 @@ impl Engine {
             freed_room |= served == Served::AndFreedRoom;
         }
         freed_room
+    }
+
+    fn is_under_due(&self, app: MemberId, shape: ShapeId) -> bool {
+        let mut owners = self.tree.ancestors(app).map(|id| &self.tree[id]);
+        let kind = self.shapes[shape].kind;
+        owners
+            .all(|it| it.parent.is_none() || it.due.has_room(&it.standing, kind, &self.tree.scale))
     }
 
     fn serve_in_order(&mut self) -> bool {

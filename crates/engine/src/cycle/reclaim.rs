@@ -31,6 +31,8 @@ pub enum Outlook {
     After(Duration),
     /// It is within its due and has waited, but no evictions that are allowed would make room.
     NoVictims,
+    /// The same, and none that is costly is allowed: for so much longer, or with `None` for good.
+    OverBudget(Option<Duration>),
 }
 
 /// Passes over apps that are not under their dues.
@@ -94,6 +96,7 @@ impl Engine {
         }
         if failed {
             self.wake_at(self.next_ripening().unwrap_or(Time::NEVER));
+            self.wake_at(self.in_debt_until().unwrap_or(Time::NEVER));
         }
         claimed
     }
@@ -154,7 +157,12 @@ impl Engine {
             Some(after) if self.waiting_since(batch) + after > self.now => {
                 Outlook::After(self.waiting_since(batch) + after - self.now)
             }
-            Some(_) => Outlook::NoVictims,
+            Some(_) => match self.budget_bars_until(self.tree.user_of(app)) {
+                None => Outlook::NoVictims,
+                Some(until) => {
+                    Outlook::OverBudget((until != Time::NEVER).then(|| until - self.now))
+                }
+            },
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::budget::Budget;
 use crate::dues::{Due, Weights};
 use crate::engine::Engine;
 use crate::history;
@@ -15,6 +16,8 @@ use crate::tree::{MemberId, ROOT};
 
 /// How often the keys of an order that compares jobs are worked out again.
 const KEY_PERIOD: Duration = Duration::from_secs(60);
+
+const REFRESHES_PER_SWEEP: u32 = 48;
 
 /// Dues cost time in proportion to the tree. Up to this many active members they are worked out
 /// in every cycle; beyond it, only as often as changes or time pay for.
@@ -30,7 +33,10 @@ pub(crate) struct Upkeep {
     pub(super) wakeup: Time,
     pub(super) last_cycle: Option<Time>,
     pub(super) paused: bool,
+    pub(super) budget: Budget,
     next_usage_refresh: Time,
+    /// When idle members, too, are read, and forgotten if their usage has faded.
+    next_sweep: Time,
     /// The moment for which jobs' keys are worked out.
     pub(crate) keyed_at: Time,
     pub(crate) keys_are_void: bool,
@@ -49,14 +55,18 @@ pub(crate) struct Upkeep {
     pub(super) just_placed: FxHashMap<MemberId, Resources>,
 }
 
+fn reads_idle_usage(policy: &Policy) -> bool {
+    policy.priority.uses(|it| matches!(it, Factor::Shortfall(_) | Factor::TreeRank))
+}
+
 impl Upkeep {
     pub(crate) fn refresh_usage_now(&mut self) {
-        (self.next_usage_refresh, self.changed) = (Time::ZERO, true);
+        (self.next_usage_refresh, self.next_sweep, self.changed) = (Time::ZERO, Time::ZERO, true);
     }
 
     /// A new account knows nothing of its usage, nor a new user of their rank, until a refresh.
     pub(crate) fn note_new_credentials(&mut self, policy: &Policy) {
-        if policy.priority.uses(|it| matches!(it, Factor::Shortfall(_) | Factor::TreeRank)) {
+        if reads_idle_usage(policy) {
             self.refresh_usage_now();
         }
     }
@@ -97,7 +107,13 @@ impl Engine {
         self.upkeep.next_usage_refresh = self.now + self.policy.fading.refresh_period();
         self.review_made_queues();
         self.settle();
-        self.read_usage();
+        if self.now < self.upkeep.next_sweep && !reads_idle_usage(&self.policy) {
+            self.read_active_usage();
+        } else {
+            self.upkeep.next_sweep =
+                self.now + self.policy.fading.refresh_period() * REFRESHES_PER_SWEEP;
+            self.read_usage();
+        }
         (self.upkeep.ranks_are_void, self.upkeep.keys_are_void) = (true, true);
     }
 

@@ -80,6 +80,13 @@ impl Curve {
         start.level + (end.level - start.level) * fraction
     }
 
+    /// [`Self::lifted`], of an only child's curve, which has its bends already. `factor` is the
+    /// child's weight over the parent's.
+    pub(super) fn relifted(mut self, factor: f64) -> Self {
+        self.0.iter_mut().for_each(|it| (it.inner, it.level) = (it.level, it.level * factor));
+        self
+    }
+
     /// The same amounts as the parent's siblings see them: the old levels become the inner ones.
     /// The share bends where another resource becomes dominant, so a point is added there.
     pub(super) fn lifted(self, scale: &Scale, weight: f64) -> Self {

@@ -149,6 +149,9 @@ impl Branch {
     /// jobs without GPUs cannot use up the CPUs that a guarantee of GPUs needs.
     fn grant_guarantees(&mut self, scale: &Scale) {
         self.children.iter_mut().for_each(|child| child.grant_guarantees(scale));
+        if self.guarantee.is_empty() {
+            return;
+        }
         let (common, scarce): (Bounds, Bounds) =
             self.guarantee.iter().partition(|(it, _)| ResourceSet::COMMON.contains(*it));
         let scarce_set: ResourceSet = scarce.iter().map(|&(resource, _)| resource).collect();
@@ -218,10 +221,12 @@ impl Branch {
     }
 
     fn curve(&mut self, scale: &Scale) -> &Curve {
-        let curve = self.curve.take().unwrap_or_else(|| {
-            let inner = self.stream.as_ref().map(Stream::curve);
-            inner.unwrap_or_else(|| self.children_together(scale)).lifted(scale, self.weight)
-        });
+        let curve =
+            self.curve.take().unwrap_or_else(|| match (&self.stream, &mut self.children[..]) {
+                (Some(stream), _) => stream.curve().lifted(scale, self.weight),
+                (_, [only]) => only.curve(scale).clone().relifted(only.weight / self.weight),
+                _ => self.children_together(scale).lifted(scale, self.weight),
+            });
         self.curve.insert(curve)
     }
 

@@ -43,6 +43,8 @@ pub struct Policy {
     pub reclaim: Reclaim,
     /// The most that protected jobs may hold together.
     pub max_protected: Limit,
+    /// The part of the cluster's time that costly evictions may throw away.
+    pub max_lost_work: Option<f64>,
     /// How large jobs get room.
     pub backfill: Backfill,
     /// When decisions are made.
@@ -75,6 +77,7 @@ impl Default for Policy {
             usage_base: UsageBase::Capacity,
             reclaim: Reclaim::default(),
             max_protected: Limit::Every(Bound::Percentage(half)),
+            max_lost_work: Some(0.002),
             backfill: Backfill { reservations: 1, age: Some(DAY) },
             cycle: CycleMode::Auto,
             priority: Formula::default(),

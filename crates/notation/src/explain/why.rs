@@ -98,7 +98,11 @@ fn standing(
         Outlook::Off => "the policy evicts nothing for it, so it waits for jobs to end".to_owned(),
         Outlook::BeyondDue => "it would go beyond that due, or what history leaves of it, so nothing is evicted for it".to_owned(),
         Outlook::After(delay) => format!("it is within its due, so borrowed share may be reclaimed for it in {}", show_duration(delay)),
-        Outlook::NoVictims => "it is within its due, but the jobs in its way may not be evicted: they are within \
+        Outlook::OverBudget(wait) => format!(
+ "it is within that due, but no cheap evictions would make room for it, and the budget for costly ones (reclaim.max_lost_work) is {}",
+ wait.map_or("0".to_owned(), |wait| format!("spent for another {}", show_duration(wait)))
+),
+Outlook::NoVictims => "it is within its due, but the jobs in its way may not be evicted: they are within \
                                their own dues or guarantees, protected, too young, or too large to be fair".to_owned(),
     }));
     if *nice {

@@ -97,6 +97,15 @@ pub(super) fn read<'a>(
     Ok((limit, all))
 }
 
+/// A part of the cluster's time, or none for no limit.
+pub(super) fn budget(text: &str) -> Result<Option<f64>, String> {
+    match text.contains('%').then(|| percentage(text)).transpose()? {
+        Some((percent, None | Some(Base::Cluster))) => Ok(Some(percent / 100.0)),
+        None if text.trim().eq_ignore_ascii_case("unlimited") => Ok(None),
+        _ => Err(format!(r#"{text:?} is not a budget: write, for example, "1%" or "unlimited""#)),
+    }
+}
+
 fn percentage(text: &str) -> Result<(f64, Option<Base>), String> {
     let (number, rest) = text.split_once('%').unwrap_or((text, ""));
     let percent = quantity::number(number)?;

@@ -114,7 +114,7 @@ fn windows(value: &Value) -> Result<Windows, Problem> {
 
 fn reclaim(value: &Value, policy: &mut Policy) -> Result<(), Problem> {
     let table = value.table(&[&RECLAIM_KEYS[..], &["max_protected", "max_lost_work"]].concat())?;
-    table.read("max_lost_work", |value| value.choice(&[("unlimited", ())]))?;
+    table.set("max_lost_work", &mut policy.max_lost_work, |value| value.parse(limit::budget))?;
     policy.reclaim = reclaim_settings(&table)?.over(policy.reclaim);
     table.set("max_protected", &mut policy.max_protected, |value| limit::of_cluster(value, true))
 }
