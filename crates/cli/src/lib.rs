@@ -19,8 +19,8 @@ use apportion_notation::policy::Orders;
 use clap::{Args, Parser, Subcommand};
 
 use crate::commands::{
-    audit, control, cycle, daemon, demo, jobs, logs, maintenance, policy, set_aside, shares, show,
-    simulate, submit, update, usage, wait, why,
+    audit, control, cycle, daemon, demo, import, jobs, logs, maintenance, policy, set_aside,
+    shares, show, simulate, submit, update, usage, wait, why,
 };
 use crate::connection::Connection;
 
@@ -88,6 +88,9 @@ enum Command {
     /// Check, apply or show the sharing policy
     #[command(subcommand, after_help = "Example: apportion policy apply lab.toml")]
     Policy(policy::Policy),
+    /// Turn another scheduler's configuration into a policy, and say what does not carry over
+    #[command(after_help = "Example: apportion import slurm.conf accounts.cfg > policy.toml")]
+    Import(import::Import),
     /// Pause scheduling, resume it, or run one cycle by hand. For administrators
     #[command(subcommand, after_help = "Example: apportion cycle run --dry-run")]
     Cycle(cycle::Cycle),
@@ -152,6 +155,7 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
         Command::Release(Ids { ids }) => control::control(connect()?, Action::Release, &ids),
         Command::Shares(format) => shares::shares(connect()?, format),
         Command::Policy(arguments) => policy::policy(connect, arguments, orders),
+        Command::Import(arguments) => import::import(&arguments),
         Command::Why(arguments) => why::why(connect()?, &arguments),
         Command::Update(arguments) => update::update(connect()?, arguments),
         Command::Usage(arguments) => usage::usage(connect()?, arguments),

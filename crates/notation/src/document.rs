@@ -16,7 +16,14 @@ pub const LARGEST_FILE: usize = 16 << 20;
 
 /// A fault in a file, rendered with its line and a caret.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Diagnostic(String);
+pub struct Diagnostic(String, Option<(usize, String)>);
+
+impl Diagnostic {
+    /// The byte at which the fault starts, and its bare message.
+    pub fn cause(&self) -> Option<(usize, &str)> {
+        self.1.as_ref().map(|(offset, message)| (*offset, message.as_str()))
+    }
+}
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -64,7 +71,8 @@ impl Document {
     ) -> Result<T, Diagnostic> {
         if self.text.len() > LARGEST_FILE {
             let name = name::printable(&self.name);
-            return Err(Diagnostic(format!("{name} is larger than {}MiB", LARGEST_FILE >> 20)));
+            let message = format!("{name} is larger than {}MiB", LARGEST_FILE >> 20);
+            return Err(Diagnostic(message, None));
         }
         let parsed = DeTable::parse(&self.text).map_err(|error| {
             let span = error.span().unwrap_or(0..0);
@@ -83,7 +91,8 @@ impl Document {
             Snippet::source(&self.text).path(name::printable(&self.name)).annotation(caret);
         let help = problem.help.iter().map(|help| Level::HELP.message(name::printable(help)));
         let title = Level::ERROR.no_name().primary_title(name::printable(&problem.message));
-        Diagnostic(Renderer::plain().render(&[title.element(snippet).elements(help)]))
+        let rendered = Renderer::plain().render(&[title.element(snippet).elements(help)]);
+        Diagnostic(rendered, Some((problem.span.start, problem.message.clone())))
     }
 }
 

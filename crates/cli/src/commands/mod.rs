@@ -6,6 +6,7 @@ pub(crate) mod control;
 pub(crate) mod cycle;
 pub(crate) mod daemon;
 pub(crate) mod demo;
+pub(crate) mod import;
 pub(crate) mod jobs;
 pub(crate) mod logs;
 pub(crate) mod maintenance;
