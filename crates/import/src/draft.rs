@@ -150,7 +150,7 @@ impl Draft {
         if self.queues.len() > MOST_QUEUES {
             return Err(from.error(format!("a policy may have at most {MOST_QUEUES} queues")));
         }
-        self.ledger.implied(from);
+        self.ledger.carried(from.id);
         let section = Section::queue(path);
         self.declare(&section);
         Ok(section)

@@ -37,6 +37,8 @@ pub(crate) enum Format {
     SlurmShares,
 }
 
+const LINES_LOOKED_AT: usize = 1000;
+
 type LineTest = fn(&str) -> bool;
 
 /// Of two that fit as many lines, the later is taken.
@@ -58,15 +60,16 @@ impl Format {
         if start.starts_with('{') || in_list.is_some_and(|it| it.starts_with(['{', '[', ']'])) {
             return Some(Self::Json);
         }
-        let lines =
-            || text.lines().map(|it| without_comment(it).trim()).filter(|it| !it.is_empty());
-        if lines().take(10).any(slurm::is_shares_heading) {
+        let lines = text.lines().map(|it| without_comment(it).trim()).filter(|it| !it.is_empty());
+        let lines: Vec<_> = lines.take(LINES_LOOKED_AT).collect();
+        if lines.iter().take(10).any(|it| slurm::is_shares_heading(it)) {
             return Some(Self::SlurmShares);
         }
-        if lines().take(10).any(htcondor::is_priorities_heading) {
+        if lines.iter().take(10).any(|it| htcondor::is_priorities_heading(it)) {
             return Some(Self::UserPriorities);
         }
-        let counts = TYPICAL_LINES.map(|(it, fits)| (it, lines().filter(|it| fits(it)).count()));
+        let counts =
+            TYPICAL_LINES.map(|(it, fits)| (it, lines.iter().filter(|it| fits(it)).count()));
         counts.into_iter().filter(|it| it.1 > 0).max_by_key(|it| it.1).map(|it| it.0)
     }
 

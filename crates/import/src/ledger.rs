@@ -7,6 +7,7 @@ use crate::source::{Place, Result};
 use crate::value::fits;
 
 const MOST_SETTINGS: usize = 500_000;
+const MOST_BYTES: usize = 64 << 20;
 
 /// A setting has the last of these that anything has said of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +56,7 @@ pub struct Tally {
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     pub(crate) entries: Vec<Entry>,
+    bytes: usize,
 }
 
 impl Ledger {
@@ -63,8 +65,12 @@ impl Ledger {
         if id == MOST_SETTINGS {
             return Err(place.error(format!("at most {MOST_SETTINGS} settings can be imported")));
         }
-        if name.len() > 8192 {
-            return Err(place.error("this name is longer than 8192 bytes"));
+        // A name repeats its owner's, so the size of the files does not bound this.
+        self.bytes += name.len() + value.len();
+        if self.bytes > MOST_BYTES {
+            return Err(
+                place.error(format!("the settings come to more than {}MiB", MOST_BYTES >> 20))
+            );
         }
         let setting = Setting { id, place: place.clone(), name: name.into(), value: value.into() };
         let reasons = BTreeSet::new();

@@ -6,6 +6,7 @@ use apportion_engine::ANY;
 use apportion_notation::name;
 use apportion_notation::quantity::{self, show_number};
 use toml::Value;
+use toml_writer::{ToTomlKey, TomlKeyBuilder};
 
 /// The error is a cause that still lacks its place.
 pub(crate) type Parsed<T> = Result<T, String>;
@@ -103,8 +104,5 @@ pub(crate) fn table<K: Into<String>>(entries: impl IntoIterator<Item = (K, Value
 
 /// A name as one step of a TOML key.
 pub(crate) fn quoted(name: &str) -> String {
-    if !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it)) {
-        return name.to_owned();
-    }
-    Value::from(name::printable(name)).to_string()
+    TomlKeyBuilder::new(name).as_default().to_toml_key()
 }

@@ -34,7 +34,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// The parser recurses and expands entities, so a tokenizer that does neither goes first.
     fn check_limits(&self, text: &str) -> Result<()> {
-        let (mut depth, mut elements, mut attributes) = (0_usize, 0, 0);
+        let (mut open, mut latest, mut elements, mut attributes) = (Vec::new(), "", 0, 0);
         for token in Tokenizer::from(text) {
             let token = token.map_err(|error| self.malformed(error.pos().row as usize, &error))?;
             let place = || self.source.place_of(self.skipped + token.span().start());
@@ -44,19 +44,29 @@ impl Reader<'_> {
                         place().error("XML entities are not expanded: write their text out")
                     );
                 }
-                Token::ElementStart { .. } if depth == DEEPEST => return Err(too_deep(&place())),
+                Token::ElementStart { .. } if open.len() == DEEPEST => {
+                    return Err(too_deep(&place()));
+                }
                 Token::ElementStart { .. } if elements == MOST_ELEMENTS => {
                     return Err(too_many(&place()));
                 }
-                Token::ElementStart { .. } => (elements, attributes) = (elements + 1, 0),
+                Token::ElementStart { local, .. } => {
+                    (latest, elements, attributes) = (local.as_str(), elements + 1, 0)
+                }
                 Token::Attribute { .. } if attributes == MOST_ATTRIBUTES => {
                     let cause = format!("an element may have at most {MOST_ATTRIBUTES} attributes");
                     return Err(place().error(cause));
                 }
                 Token::Attribute { .. } => attributes += 1,
-                Token::ElementEnd { end: ElementEnd::Open, .. } => depth += 1,
-                Token::ElementEnd { end: ElementEnd::Close(..), .. } => {
-                    depth = depth.saturating_sub(1);
+                Token::ElementEnd { end: ElementEnd::Open, .. } => open.push(latest),
+                Token::ElementEnd { end: ElementEnd::Close(_, name), .. } => {
+                    // The tokenizer would go on, and blame a later line.
+                    if let Some(other) = open.pop().filter(|&it| it != name.as_str()) {
+                        let cause = format!(
+                            "this is not well-formed XML: </{name}> comes while <{other}> is open"
+                        );
+                        return Err(place().error(cause));
+                    }
                 }
                 _ => {}
             }

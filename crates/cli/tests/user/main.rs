@@ -7,6 +7,7 @@ mod bad_input;
 mod confinement;
 mod crashes;
 mod founding;
+mod import;
 mod jobs;
 mod replay;
 mod sharing;

@@ -95,8 +95,15 @@ pub(crate) fn read(sources: &[Source], draft: &mut Draft) -> Result<()> {
     let mut groups = groups::read(&mut macros, draft)?;
     for name in macros.names().into_iter().filter(|it| fits("*_LIMIT", it) && !fits(UNRELATED, it))
     {
-        if let Some((count, setting)) = macros.number(&name, &mut draft.ledger)? {
-            draft.add_counted(&name[..name.len() - "_LIMIT".len()], count, &setting)?;
+        let Some(setting) = macros.expanded(&name, &mut draft.ledger)? else { continue };
+        // A site's own macro may end so too.
+        match arithmetic::evaluate(&setting.value, &[]) {
+            Ok(count) => {
+                draft.add_counted(&name[..name.len() - "_LIMIT".len()], count, &setting)?
+            }
+            Err(_) => {
+                draft.ledger.dropped(&setting, "it is not a number, so it is no concurrency limit")
+            }
         }
     }
     for source in of_format(sources, Format::UserPriorities) {

@@ -9,6 +9,7 @@ use crate::value::{number, table};
 
 /// What HTCondor reads for a user with no usage.
 const LEAST_REAL_PRIORITY: f64 = 0.5;
+const LONGEST_NAME: usize = 512;
 
 pub(crate) fn is_heading(line: &str) -> bool {
     line.trim_start().starts_with("User Name ")
@@ -32,13 +33,16 @@ pub(super) fn read(
     for row in &columns.rows {
         let name = draft.ledger.enter(&row.place, "UserName", row.cell(0))?;
         draft.ledger.implied(&name);
+        if name.text().len() > LONGEST_NAME {
+            return Err(name.error(format!("it is longer than {LONGEST_NAME} bytes")));
+        }
         let mut cell = |heading| columns.setting(row, name.text(), heading, &mut draft.ledger);
         let factor = cell("PriorityFactor")?;
         let factor_value = factor.as_ref().map(Setting::number).transpose()?;
         let Some((submitter, _)) = name.text().split_once('@') else {
             let key = name.text().to_lowercase();
             if key != "<none>" && !groups.contains_key(&key) {
-                groups::add(name.text(), &name, groups, draft)?;
+                add_group(&name, groups, draft)?;
             }
             factor.inspect(|it| draft.ledger.implied(it));
             let group = groups.get_mut(&key).map(|group| {
@@ -57,7 +61,8 @@ pub(super) fn read(
             },
         };
         let above = heading.as_ref().filter(|(indent, _)| row.indent > *indent);
-        let (group, user) = split(submitter, groups).or(above.map(|it| (&it.1, submitter))).unzip();
+        let (group, user) =
+            above.map(|it| (&it.1, submitter)).or_else(|| split(submitter, groups)).unzip();
         let user = name.check_name(user.unwrap_or(submitter))?;
         if real > LEAST_REAL_PRIORITY {
             draft.usage.add_user(group.map_or("", |it| &it.path), user, real);
@@ -83,6 +88,18 @@ pub(super) fn read(
             }
         }
     }
+    Ok(())
+}
+
+/// A group that the configuration lacks. The listing leaves its parents out if they are idle.
+fn add_group(name: &Setting, groups: &mut Groups, draft: &mut Draft) -> Result<()> {
+    let text = name.text();
+    for end in text.match_indices('.').map(|(dot, _)| dot).chain([text.len()]) {
+        if !groups.contains_key(&text[..end].to_lowercase()) {
+            groups::add(&text[..end], name, groups, draft)?;
+        }
+    }
+    draft.ledger.approximated(name, "the group has no quota here: import the configuration too");
     Ok(())
 }
 

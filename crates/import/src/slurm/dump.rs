@@ -5,10 +5,11 @@ use indexmap::IndexMap;
 use crate::ledger::Ledger;
 use crate::setting::{Setting, Settings};
 use crate::source::{Result, Source, key_and_value, split_unquoted, unquoted};
-use crate::value::fits;
+use crate::value::{Parsed, fits};
 
 pub(super) const ROOT: &str = "root";
 const DEEPEST: usize = 32;
+const MOST_FIELDS: usize = 256;
 
 /// An account, a user in an account, or a quality of service.
 #[derive(Debug)]
@@ -76,7 +77,9 @@ impl Associations {
                     continue;
                 }
                 "parent" => {
-                    return Err(name.error(format!("no account `{}` is defined above", name.text())));
+                    return Err(
+                        name.error(format!("no account `{}` is defined above", name.text()))
+                    );
                 }
                 "cluster" => self.cluster(&name)?,
                 "account" if name.text() == ROOT => &mut self.cluster,
@@ -130,9 +133,13 @@ impl Associations {
 }
 
 /// Colons also stand unquoted in times and in the names of GPU models.
-fn fields(text: &str) -> std::result::Result<Vec<String>, &'static str> {
+fn fields(text: &str) -> Parsed<Vec<String>> {
     let mut fields: Vec<String> = Vec::new();
-    for part in split_unquoted(text, |it| it == ':')? {
+    let parts = split_unquoted(text, |it| it == ':')?;
+    if parts.len() > MOST_FIELDS {
+        return Err(format!("a line may have at most {MOST_FIELDS} fields"));
+    }
+    for part in parts {
         let continues = |last: &str| {
             let name = last.rsplit([',', '=']).next().unwrap_or_default();
             fits("gres/*", name)

@@ -34,7 +34,7 @@ const DROPPED: &[(&str, &str)] = &[
         "limits count jobs and their resources in all, with no minimums and not by node or CPU",
     ),
     (
-        "*PerUser *PU *PerAccount *PA",
+        "*PerUser *JobsPU *TRESPU *PerAccount *JobsPA *TRESPA",
         "only a queue has limits for each of its users, and nothing for each account",
     ),
     ("*Accrue* MinPrioThresh*", "every waiting job ages"),
@@ -82,6 +82,7 @@ pub(crate) fn read(sources: &[Source], draft: &mut Draft) -> Result<()> {
     let memory = priority::history(&configuration.settings, draft)?;
     draft.set(RECLAIM, "after", "never", "Slurm's fair share evicts nothing")?;
     let enforcement = configuration.settings.get("AccountingStorageEnforce");
+    enforcement.inspect(|it| draft.ledger.implied(it));
     let is_enforced =
         !configuration.is_given || enforcement.is_some_and(|it| it.is("*limits* *safe* *all* 2"));
     partitions::write(&configuration, draft)?;

@@ -1,5 +1,7 @@
 //! Access lists, which both schedulers write as `user,user group,group`.
 
+use std::rc::Rc;
+
 use indexmap::IndexSet;
 use itertools::Itertools;
 
@@ -11,7 +13,7 @@ use crate::source::Result;
 #[derive(Clone, Debug)]
 pub(super) struct Access<'a> {
     /// None for everyone.
-    members: Option<IndexSet<String>>,
+    members: Option<Rc<IndexSet<String>>>,
     root_submitters: Option<&'a Setting>,
     root_administrators: Option<&'a Setting>,
 }
@@ -21,7 +23,7 @@ impl<'a> Access<'a> {
         submit: Option<&'a Setting>,
         administer: Option<&'a Setting>,
     ) -> Result<Self> {
-        let members = submit.map(principals).transpose()?.flatten();
+        let members = submit.map(principals).transpose()?.flatten().map(Rc::new);
         Ok(Self { members, root_submitters: submit, root_administrators: administer })
     }
 
@@ -36,7 +38,7 @@ impl<'a> Access<'a> {
         let mut access = self.clone();
         if let Some(submit) = submit {
             match (&mut access.members, principals(submit)?) {
-                (Some(members), Some(own)) => members.extend(own),
+                (Some(members), Some(own)) => Rc::make_mut(members).extend(own),
                 (members, None) => *members = None,
                 (None, Some(_)) => draft.ledger.dropped(
                     submit,
@@ -79,12 +81,17 @@ fn principals(list: &Setting) -> Result<Option<IndexSet<String>>> {
     }
     // A leading space says that there are no users, but one after a line break only indents.
     let text = if list.value.trim_end().contains('\n') { list.text() } else { &list.value };
-    let (users, groups) = text.split_once(' ').unwrap_or((text, ""));
+    let (users, groups) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     let mut principals = IndexSet::new();
     for (prefix, names) in [("", users), ("@", groups)] {
         for name in names.split(',').map(str::trim).filter(|name| !name.is_empty()) {
             if name == "*" {
                 return Ok(None);
+            }
+            if name.contains(char::is_whitespace) {
+                return Err(
+                    list.error(format!("{name:?} has a space: write user,user group,group"))
+                );
             }
             principals.insert(format!("{prefix}{}", list.check_name(name)?));
         }

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::access::Access;
 use super::resources::Part;
 use super::shares::{Cluster, Shares};
-use super::{mappings, set_grace};
+use super::{mappings, set_count, set_grace};
 use crate::draft::{Draft, Origin, RECLAIM, Section};
 use crate::setting::{Setting, Settings, is_on};
 use crate::source::Result;
@@ -154,7 +154,7 @@ impl<'a> Reader<'a> {
                 _ => return Err(state.error("a queue is RUNNING or STOPPED")),
             }
         }
-        draft.copy(&queue, "max_running", keys.or_global("max-parallel-apps"))?;
+        set_count(&queue, "max_running", keys.or_global("max-parallel-apps"), draft)?;
         for (key, ours) in [
             ("maximum-application-lifetime", "max_time"),
             ("default-application-lifetime", "default_time"),
@@ -226,7 +226,7 @@ impl<'a> Reader<'a> {
             Some(most) if most.signed()? < 0.0 => draft.ledger.implied(most),
             Some(most) if most.signed()? == 0.0 => draft.set(&queue, "stopped", true, most)?,
             Some(most) => {
-                draft.copy(&queue, "max_waiting", Some(most))?;
+                set_count(&queue, "max_waiting", Some(most), draft)?;
                 draft.ledger.approximated(most, "running jobs are not counted");
             }
             None => {}
@@ -241,7 +241,7 @@ impl<'a> Reader<'a> {
             key.strip_prefix("user.").and_then(|it| it.strip_suffix("max-parallel-apps"))
         {
             let user = user.strip_suffix('.').map_or(Ok(ANY), |name| setting.check_name(name))?;
-            return draft.copy(&Section::named("user", user), "max_running", Some(setting));
+            return set_count(&Section::named("user", user), "max_running", Some(setting), draft);
         }
         let Some((prefix, last)) = key.rsplit_once('.').filter(|_| key.starts_with("root.")) else {
             return Ok(());

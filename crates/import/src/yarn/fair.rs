@@ -5,13 +5,15 @@ use apportion_engine::ANY;
 use super::access::Access;
 use super::allocations::{Allocations, Queue};
 use super::resources::Resources;
-use super::{placement, set_grace};
-use crate::draft::{Draft, Origin, RECLAIM, Section};
+use super::{placement, set_count, set_grace};
+use crate::draft::{Draft, RECLAIM, Section};
 use crate::element::Element;
 use crate::setting::{Setting, Settings, is_on};
 use crate::source::Result;
 use crate::value::{duration, within};
 
+/// Seconds, beyond which a timeout is a way to write that there is none.
+const NEVER: f64 = 1e9;
 const DOMINANT: &str = "drf *DominantResourceFairnessPolicy";
 const ACCESS_KEYS: [&str; 2] = ["aclSubmitApps", "aclAdministerApps"];
 const TIMEOUT_KEYS: [&str; 2] = ["minSharePreemptionTimeout", "fairSharePreemptionTimeout"];
@@ -52,9 +54,14 @@ pub(super) fn read(
         is_on(site.get("yarn.scheduler.fair.preemption"), &mut draft.ledger)? || !has_site_file;
     draft.set(RECLAIM, "after", "never", "YARN preempts only after a timeout that is set")?;
     set_grace(site.get("yarn.scheduler.fair.waitTimeBeforeKill"), draft)?;
-    draft.copy(&Section::every_user(), "max_running", defaults.get("userMaxAppsDefault"))?;
+    set_count(&Section::every_user(), "max_running", defaults.get("userMaxAppsDefault"), draft)?;
     for (user, settings) in users {
-        draft.copy(&Section::named("user", user), "max_running", settings.get("maxRunningApps"))?;
+        set_count(
+            &Section::named("user", user),
+            "max_running",
+            settings.get("maxRunningApps"),
+            draft,
+        )?;
     }
 
     let mut writer = Writer { draft, defaults, is_dominant, may_preempt };
@@ -173,12 +180,7 @@ impl<'a> Writer<'a> {
         max.map_or(Ok(()), |max| self.resources(section, "max", max))?;
         own.get("maxContainerAllocation")
             .map_or(Ok(()), |it| self.resources(section, "max_job", it))?;
-        match running {
-            // The largest Java integer stands for no limit.
-            Some(running) if running.signed()? > 1e9 => self.draft.ledger.implied(running),
-            _ => self.draft.copy(section, "max_running", running)?,
-        }
-        Ok(())
+        set_count(section, "max_running", running, self.draft)
     }
 
     fn resources(&mut self, section: &Section, key: &str, setting: &Setting) -> Result<()> {
@@ -200,7 +202,7 @@ impl<'a> Writer<'a> {
         let ledger = &mut self.draft.ledger;
         if policy.is("fifo *FifoPolicy") {
             if !queue.is_parent {
-                return self.draft.set(section, "order", "fifo", Origin::from(policy));
+                return self.draft.set(section, "order", "fifo", policy);
             }
             ledger.dropped(policy, "YARN allows fifo only in a queue with no children");
         } else if !policy.is(DOMINANT) && !policy.is("fair *FairSharePolicy") {
@@ -228,7 +230,8 @@ impl<'a> Writer<'a> {
             );
             if seconds < shortest {
                 shortest = seconds;
-                self.draft.set(section, key, duration(seconds), timeout)?;
+                let after = if seconds > NEVER { "never".into() } else { duration(seconds) };
+                self.draft.set(section, key, after, timeout)?;
             }
         }
         Ok(())

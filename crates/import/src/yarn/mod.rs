@@ -9,7 +9,7 @@ mod placement;
 mod resources;
 mod shares;
 
-use crate::draft::{Draft, HISTORY, RECLAIM};
+use crate::draft::{Draft, HISTORY, RECLAIM, Section};
 use crate::element::Element;
 use crate::ledger::Ledger;
 use crate::setting::{Setting, Settings};
@@ -109,6 +109,21 @@ fn read_properties(top: &Element, properties: &mut Settings, ledger: &mut Ledger
         }
     }
     Ok(is_site_file)
+}
+
+/// The largest Java integer stands for no limit.
+fn set_count(
+    section: &Section,
+    key: &str,
+    most: Option<&Setting>,
+    draft: &mut Draft,
+) -> Result<()> {
+    match most {
+        Some(most) if !(0.0..=1e9).contains(&most.signed()?) => {
+            draft.set(section, key, "unlimited", most)
+        }
+        _ => draft.copy(section, key, most),
+    }
 }
 
 fn set_grace(milliseconds: Option<&Setting>, draft: &mut Draft) -> Result<()> {
