@@ -10,30 +10,47 @@ use crate::source::{Place, Result};
 
 /// `place_of` says where a byte of the text is.
 pub(crate) fn read(text: &str, place_of: &dyn Fn(usize) -> Place) -> Result<Element> {
+    check_limits(text, place_of)?;
     let whole: &RawValue = serde_json::from_str(text).map_err(|error| {
         let before = text.split_inclusive('\n').take(error.line().saturating_sub(1));
         place_of(before.map(str::len).sum()).error(format!("this is not valid JSON: {error}"))
     })?;
-    Reader { text, place_of, elements: 0 }.element("", whole, 0)
+    Reader { text, place_of }.element("", whole)
+}
+
+/// Each level is parsed by itself, to learn where its values are, so the limits come first.
+fn check_limits(text: &str, place_of: &dyn Fn(usize) -> Place) -> Result<()> {
+    let (mut depth, mut elements, mut in_string) = (0_usize, 0, false);
+    let mut bytes = text.bytes().enumerate();
+    while let Some((offset, byte)) = bytes.next() {
+        match (in_string, byte) {
+            (_, b'"') => in_string = !in_string,
+            (true, b'\\') => _ = bytes.next(),
+            (false, b'[' | b'{') => (depth, elements) = (depth + 1, elements + 1),
+            (false, b']' | b'}') => depth = depth.saturating_sub(1),
+            (false, b',') => elements += 1,
+            _ => {}
+        }
+        if depth > DEEPEST {
+            return Err(too_deep(&place_of(offset)));
+        }
+        if elements > MOST_ELEMENTS {
+            return Err(too_many(&place_of(offset)));
+        }
+    }
+    Ok(())
 }
 
 struct Reader<'a> {
     text: &'a str,
     place_of: &'a dyn Fn(usize) -> Place,
-    elements: usize,
 }
 
 impl Reader<'_> {
-    fn element(&mut self, name: &str, value: &RawValue, depth: usize) -> Result<Element> {
+    fn element(&self, name: &str, value: &RawValue) -> Result<Element> {
         let raw = value.get();
         let place = (self.place_of)(raw.as_ptr().addr() - self.text.as_ptr().addr());
-        self.elements += 1;
-        if depth == DEEPEST {
-            return Err(too_deep(&place));
-        }
-        if self.elements > MOST_ELEMENTS {
-            return Err(too_many(&place));
-        }
+
         let mut element = Element::new(name, place.clone());
         let invalid = |error| place.error(format!("this is not valid JSON: {error}"));
         let mut children = Vec::new();
@@ -49,7 +66,7 @@ impl Reader<'_> {
             element.text = raw.to_owned();
         }
         for (name, child) in children {
-            element.children.push(self.element(&name, child, depth + 1)?);
+            element.children.push(self.element(&name, child)?);
         }
         Ok(element)
     }

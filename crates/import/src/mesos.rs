@@ -9,7 +9,7 @@ use crate::json;
 use crate::ledger::Ledger;
 use crate::setting::{Setting, Settings};
 use crate::source::{Result, Source};
-use crate::value::{amount, table};
+use crate::value::{amount, fits, table};
 
 const UNRELATED: &str =
     "type force principal frameworks resources allocated offered reserved consumed";
@@ -103,7 +103,7 @@ fn read_role(element: &Element, role: &mut Role, ledger: &mut Ledger) -> Result<
 fn write(role: &Role, draft: &mut Draft) -> Result<()> {
     let path = role.name.text();
     if path == "*" {
-        for (_, setting) in role.settings.iter() {
+        for (_, setting) in role.settings.iter().filter(|(key, _)| !fits(UNRELATED, key)) {
             draft
                 .ledger
                 .dropped(setting, "work with no role has no queue: its users share the root");

@@ -48,6 +48,11 @@ pub(super) fn add(
 pub(super) fn read(macros: &mut Macros, draft: &mut Draft) -> Result<Groups> {
     let mut groups = Groups::new();
     let Some(list) = macros.expanded("GROUP_NAMES", &mut draft.ledger)? else { return Ok(groups) };
+    if list.value.contains('#') {
+        return Err(
+            list.error("to HTCondor, a comment here names more groups: give it its own line")
+        );
+    }
     let names = list.items().unique_by(|name| name.to_lowercase());
     let parent_of = |name: &str| name.rsplit_once('.').map(|it| it.0.to_lowercase());
     let mut quotas = Vec::new();

@@ -33,7 +33,8 @@ const DROPPED: &[(&str, &str)] = &[
     ),
     ("CLAIM_WORKLIFE", "every job is placed afresh"),
     (
-        "START PREEMPT SUSPEND CONTINUE KILL WANT_* *RANK *REQUIREMENTS* SUBMIT_REQUIREMENT* JOB_TRANSFORM* SYSTEM_PERIODIC*",
+        "START PREEMPT SUSPEND CONTINUE KILL WANT_* *RANK *REQUIREMENTS* SUBMIT_REQUIREMENT* \
+         JOB_TRANSFORM* SYSTEM_PERIODIC*",
         "ClassAd expressions are not evaluated: use labels, constraints and limits",
     ),
     (

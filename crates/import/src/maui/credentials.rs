@@ -77,7 +77,8 @@ impl Credentials {
                 // Queues have no defaults, so each is given them.
                 write_terms(&section, defaults, &none, draft)?;
                 if name == ANY {
-                    let reason = "it is copied to each account that these files name; give any other a queue like them";
+                    let reason = "it is copied to each account that these files name; \
+                                  give any other a queue like them";
                     draft.ledger.approximated(first, reason);
                 }
             }

@@ -43,6 +43,11 @@ impl Configuration {
             }
             let pairs = pairs(&place, &text)?;
             let (key, name) = &pairs[0];
+            if fits("NodeName PartitionName", key) && (name.is_empty() || name.contains('=')) {
+                return Err(
+                    place.error(format!("{key} needs a name, and then a space before each key"))
+                );
+            }
             if fits("NodeName", key) {
                 let nodes = ledger.enter(&place, key, name)?;
                 self.nodes.add(&nodes, &pairs[1..])?;
@@ -71,7 +76,8 @@ impl Configuration {
         if self.partitions.len() == MOST_PARTITIONS
             || self.partition_defaults.iter().count() > MOST_DEFAULTS
         {
-            return Err(name.error(format!("at most {MOST_PARTITIONS} partitions, with {MOST_DEFAULTS} defaults, can be imported")));
+            let most = format!("{MOST_PARTITIONS} partitions, with {MOST_DEFAULTS} defaults");
+            return Err(name.error(format!("at most {most}, can be imported")));
         }
         ledger.implied(&name);
         let mut own = Settings::default();

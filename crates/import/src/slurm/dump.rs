@@ -54,9 +54,12 @@ impl Associations {
         let mut parent = ROOT.to_owned();
         for (place, line) in source.lines().filter(|(_, line)| !line.trim_start().starts_with('#'))
         {
-            let (title, rest) = line.split_once('-').filter(|_| is_line(line)).ok_or_else(|| {
-                place.error("this should start with `Cluster -`, `Parent -`, `Account -`, `User -` or `QOS -`")
-            })?;
+            let (title, rest) =
+                line.split_once('-').filter(|_| is_line(line)).ok_or_else(|| {
+                    place.error(
+                        "this should start with Cluster, Parent, Account, User or QOS, and -",
+                    )
+                })?;
             let fields = fields(rest).map_err(|cause| place.error(cause))?;
             let (title, name) = (title.trim(), fields.first().map_or("", |it| unquoted(it)));
             let name = ledger.enter(&place, title, name)?;
@@ -95,7 +98,7 @@ impl Associations {
             };
             for setting in stated {
                 if fits("Partition", setting.key()) {
-                    ledger.approximated(&setting, "a user's associations with one account are merged, whatever their partitions");
+                    ledger.approximated(&setting, "a user has one association with an account");
                 } else {
                     settings.insert(setting.key(), setting.clone(), ledger);
                 }

@@ -23,7 +23,8 @@ use crate::source::{Result, Source, of_format};
 const DROPPED: &[(&str, &str)] = &[
     (
         "PreemptType PreemptMode Preempt PreemptExemptTime PreemptParameters GraceTime",
-        "jobs are evicted only to give others their due, not by rank; `reclaim.after` turns that on",
+        "jobs are evicted only to give others their due, not by rank; `reclaim.after` turns \
+         that on",
     ),
     (
         "Grp*Mins GrpWall MaxTRESMins* MaxCPUMins* MaxTRESRunMins*",
@@ -61,7 +62,8 @@ const DROPPED: &[(&str, &str)] = &[
 ];
 
 const UNRELATED: &str = "Cluster* Control* Backup* Slurm* Auth* Crypto* Cred* Accounting* Acct* \
-    JobAcct* JobComp* JobContainer* JobCheckpoint* JobRequeue Mpi* Proctrack* ReturnToService Switch* \
+    JobAcct* JobComp* JobContainer* JobCheckpoint* JobRequeue Mpi* Proctrack* \
+    ReturnToService Switch* \
     Task* State* Select* Kill* MinJobAge MaxArraySize MaxStepCount MaxTasksPerNode *Prolog* *Epilog* \
     *Timeout *Program Health* Topology* Route* Tree* GresTypes Debug* Propagate* PrivateData Mail* \
     Launch* TmpFS CpuFreq* InactiveLimit Waittime FastSchedule CacheGroups Srun* Communication* \

@@ -74,7 +74,10 @@ fn write_one(class: &Section, settings: &Settings, draft: &mut Draft) -> Result<
     }
     match settings.get("Nodes") {
         Some(nodes) if nodes.is("ALL") => draft.ledger.implied(nodes),
-        Some(nodes) => draft.ledger.dropped(nodes, "a class has no nodes: start these with a `--label`, for jobs to name in `--constraint`"),
+        Some(nodes) => draft.ledger.dropped(
+            nodes,
+            "a class has no nodes: give these a `--label`, for jobs' `--constraint`",
+        ),
         None => {}
     }
     if let Some(quality) = settings.get("QOS") {

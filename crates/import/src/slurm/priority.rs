@@ -58,7 +58,7 @@ pub(super) fn write(configuration: &Configuration, draft: &mut Draft) -> Result<
         );
     }
     if let Some(scheduler) = settings.get("SchedulerType") {
-        let reason = "backfill is always on, and keeps room for as many jobs as `backfill.reservations` says";
+        let reason = "backfill is always on, and keeps room for `backfill.reservations` jobs";
         draft.ledger.approximated(scheduler, reason);
     }
     let weights = settings.iter().filter(|(key, _)| key.starts_with("priorityweight"));

@@ -225,8 +225,8 @@ impl<'a> Writer<'a> {
             }
             self.draft.ledger.approximated(
                 timeout,
-                "a queue has one wait, the shorter of YARN's two, after which it reclaims all its due; \
-                 YARN preempts only if yarn-site.xml turns that on",
+                "a queue has one wait, the shorter of YARN's two, after which it reclaims all \
+                 its due; YARN preempts only if yarn-site.xml turns that on",
             );
             if seconds < shortest {
                 shortest = seconds;

@@ -26,7 +26,8 @@ const DROPPED: &[(&str, &str)] = &[
     ("*reserv*", "resources cannot be booked ahead"),
     ("*size-based-weight *sizebasedweight", "an app's weight does not grow with its demand"),
     (
-        "*PreemptionThreshold *utilization-threshold *.monitor.capacity.preemption.* *intra-queue-preemption* *lazy-preemption*",
+        "*PreemptionThreshold *utilization-threshold *.monitor.capacity.preemption.* \
+         *intra-queue-preemption* *lazy-preemption*",
         "reclaim has no thresholds or rounds: it takes what a waiting job needs, up to its due",
     ),
     ("*priority*", "queues and apps have no priorities under these orders"),
@@ -68,7 +69,8 @@ pub(crate) fn read(sources: &[Source], draft: &mut Draft) -> Result<()> {
     draft.set(HISTORY, "half_life", "off", "YARN keeps no history")?;
     match (properties.get("root.queues"), allocations.first()) {
         (Some(queues), Some(fair)) => Err(queues.error(format!(
-            "these are the Capacity Scheduler's queues, and {} has the Fair Scheduler's: import one",
+            "these are the Capacity Scheduler's queues, and {} has the Fair Scheduler's: import \
+             one",
             fair.place.file
         ))),
         (Some(_), None) => capacity::read(&properties, draft),

@@ -112,8 +112,8 @@ impl<'a> Cluster<'a> {
                 draft.set(&queue, "guarantee", value, capacity)?;
                 draft.ledger.approximated(
                     capacity,
-                    "labelled nodes are shared by their CPUs, and count as part of the cluster too, so \
-                     jobs that ask for no label may run on them",
+                    "labelled nodes are shared by their CPUs, and count as part of the cluster \
+                     too, so jobs that ask for no label may run on them",
                 );
                 guaranteed.insert(label);
             }

@@ -89,6 +89,7 @@ fn entities_nesting_and_size_are_bounded() {
         "site:3:",
         "at most 32 deep",
     );
+    refused(&format!("[{{}}{}]", ",1".repeat(1_000_000)), "site:1:", "at most 1000000 elements");
     let names: Vec<_> = (0..10_001).map(|it| format!("q{it}")).collect();
     refused(&format!("GROUP_NAMES = {}", names.join(",")), "site:1:", "at most 10000 queues");
     refused(&"#".repeat(17 << 20), "site is larger than 16MiB", "");

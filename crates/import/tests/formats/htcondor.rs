@@ -74,6 +74,7 @@ fn broken_statements_are_refused() {
     refused("GROUP_NAMES = a\nGROUP_QUOTA_a 5", "site:2:", "NAME = VALUE");
     refused("GROUP_NAMES = a\nGROUP_QUOTA_a = 1,5", "site:2:", "not a number");
     refused("GROUP_NAMES = a\nGROUP_QUOTA_DYNAMIC_a = 30", "site:2:", "more than 100%");
+    refused("GROUP_NAMES = a # and b", "site:1:", "its own line");
     refused("GROUP_NAMES = a\nif true\n", "site:2:", "no `endif`");
 }
 

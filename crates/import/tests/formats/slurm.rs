@@ -117,6 +117,7 @@ root                                          13088130
 fn faults_are_named() {
     refused("ClusterName=a\nPriorityDecayHalfLife=7d", "site:2:", "not a time");
     refused("ClusterName=a\nPartitionName=b Nodes=\"c", "site:2:", "quote is not closed");
+    refused("ClusterName=a\nNodeName= CPUs=4", "site:2:", "needs a name");
     refused("Cluster - 'a'\nParent - 'b'", "site:2:", "no account `b`");
     refused("Cluster - 'a'\nAccount - 'b':Fairshare", "site:2:", "KEY=VALUE");
 }
