@@ -5,7 +5,7 @@
 //! undo fair order.
 //!
 //! But a backlog of large jobs would then be served one in each `backfill.age`, however long it is.
-//! So the longer it has waited, the sooner it ages again, for a user who is under their due.
+//! So the longer it has waited, the sooner it ages again, for a user who is underserved.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

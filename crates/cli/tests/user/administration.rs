@@ -187,7 +187,9 @@ fn settings_that_undo_each_other_are_warned_of() {
                   queue.'lab/hep'.default_time = '5h'\n[queue.lab]\nmembers = ['*']\n\
                   guarantee = '70% of cluster'\nmax = { cpu = 10 }\nmax_time = '1h'";
     site.write("policy.toml", policy);
-    let warnings = site.run("policy check policy.toml --cpus 100 --json").json()["warnings"].take();
+    let warnings =
+        site.run("policy check policy.toml --cpus 100 --memory 1TiB --json").json()["warnings"]
+            .take();
     let expected = [
         "the guarantee of lab is cut to its maximum, 10 CPUs",
         "`unmeasured` leaves nothing to measure, so it has no effect",

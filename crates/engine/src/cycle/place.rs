@@ -91,7 +91,7 @@ impl Engine {
             let batch = self.backlog.batch_of(first).expect("only batches on offer age");
             let GroupKey { app, shape, .. } = self.backlog[batch].group();
             let in_full = self.ageing.last_moved(self.tree.user_of(app)) + age;
-            if in_full > self.now && !self.is_under_due(app, shape) {
+            if in_full > self.now && !self.is_underserved(app, shape) {
                 self.wake_at(in_full);
                 continue;
             }
@@ -110,11 +110,14 @@ impl Engine {
         freed_room
     }
 
-    fn is_under_due(&self, app: MemberId, shape: ShapeId) -> bool {
-        let mut owners = self.tree.ancestors(app).map(|id| &self.tree[id]);
+    /// Whether all its owners are under their dues, and have no overuse to repay.
+    fn is_underserved(&self, app: MemberId, shape: ShapeId) -> bool {
+        let mut owners = self.tree.ancestors(app).filter(|&id| id != ROOT).map(|id| &self.tree[id]);
         let kind = self.shapes[shape].kind;
-        owners
-            .all(|it| it.parent.is_none() || it.due.has_room(&it.standing, kind, &self.tree.scale))
+        owners.all(|it| {
+            it.weight_with_history >= it.weight
+                && it.due.has_room(&it.standing, kind, &self.tree.scale)
+        })
     }
 
     fn serve_in_order(&mut self) -> bool {
