@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use apportion_engine::{
     AccountName, Change, Credential, Effect, Engine, Exceeded, Explanation, Forecast, JobId, Limit,
-    NodeSpec, Policy, Submission, Terms, Wait,
+    NodeSpec, Policy, Queue, Submission, Terms, Wait,
 };
 use fastrand::Rng;
 
@@ -84,7 +84,10 @@ fn remove(
         }
         Wait::Counted(it) => drop(policy.counted.insert(it.resource.clone(), it.held + it.asked)),
         Wait::Unlent { .. } => {
-            policy.queues.iter_mut().for_each(|it| (it.lend, it.set_aside) = (true, Vec::new()))
+            // What is kept for its own queue is not in its way, and may be what lets it be protected.
+ let is_another = |it: &&mut Queue| !Queue::is_within(&submission.owner.queue, &it.path);
+ let others = policy.queues.iter_mut().filter(is_another);
+ others.for_each(|it| (it.lend, it.set_aside) = (true, Vec::new()))
         }
         Wait::MaxProtected(_) => policy.max_protected = Limit::default(),
         Wait::Limit(name, Exceeded::Running { .. }) => {
