@@ -3,12 +3,8 @@
 //! A job's age counts from when it became its user's oldest, or one like it last ended. A long
 //! backlog that keeps moving therefore never ages; if it did, it would hold every reservation and
 //! undo fair order.
-//!
-//! But a backlog of large jobs would then be served one in each `backfill.age`, however long it is.
-//! So the longer it has waited, the sooner it ages again, for a user who is underserved.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -24,22 +20,11 @@ type InLine = (Time, JobId, ShapeId);
 struct Line {
     submissions: BTreeSet<InLine>,
     last_moved: Time,
-    /// `backfill.age`, as it was then.
-    age: Duration,
 }
 
 impl Line {
-    /// With a head start: a job that has waited three times the age needs only a ninth of it more.
     fn oldest(&self) -> Option<(Time, JobId)> {
-        let &(ready, first, _) = self.submissions.first()?;
-        let since = ready.max(self.last_moved);
-        let needed = if since - ready > self.age {
-            self.age.div_duration_f64(since - ready).powi(2)
-        } else {
-            1.0
-        };
-        let head_start = self.age.mul_f64(1.0 - needed).as_millis() as u64;
-        Some((Time::from_millis(since.millis() - head_start), first))
+        self.submissions.first().map(|&(ready, first, _)| (ready.max(self.last_moved), first))
     }
 }
 
@@ -64,21 +49,11 @@ impl Ageing {
 
     /// One of a user's jobs has been given room, or has ended. If the oldest is like it, that one
     /// is not being passed over for its size.
-    pub(crate) fn note_progress(
-        &mut self,
-        user: MemberId,
-        shape: ShapeId,
-        now: Time,
-        age: Option<Duration>,
-    ) {
+    pub(crate) fn note_progress(&mut self, user: MemberId, shape: ShapeId, now: Time) {
         let first = self.lines.get(&user).and_then(|line| line.submissions.first());
         if first.is_some_and(|first| first.2 == shape) {
-            self.update(user, |line| (line.last_moved, line.age) = (now, age.unwrap_or_default()));
+            self.update(user, |line| line.last_moved = now);
         }
-    }
-
-    pub(crate) fn last_moved(&self, user: MemberId) -> Time {
-        self.lines.get(&user).map_or(Time::ZERO, |line| line.last_moved)
     }
 
     /// Each user's oldest submission and since when, oldest first, from just after `passed`.

@@ -188,12 +188,7 @@ impl Engine {
             loan_from: None,
         };
         self.allocations.by_job.insert(job, Box::new(allocation));
-        self.ageing.note_progress(
-            self.tree.user_of(app),
-            shape,
-            self.now,
-            self.policy.backfill.age,
-        );
+        self.ageing.note_progress(self.tree.user_of(app), shape, self.now);
         self.update_batch(batch_id, |batch| {
             batch.waiting.remove(batch.offsets(job.into()));
             batch.allocated.insert(batch.offsets(job.into()));

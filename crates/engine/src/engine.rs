@@ -283,7 +283,6 @@ impl Engine {
                 self.tree.user_of(allocation.app),
                 allocation.shape,
                 self.now,
-                self.policy.backfill.age,
             );
             self.conclude(allocation.batch, &[job.into()], outcome == Outcome::Succeeded);
         }

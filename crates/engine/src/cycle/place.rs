@@ -89,12 +89,6 @@ impl Engine {
             }
             passed = Some((since, first));
             let batch = self.backlog.batch_of(first).expect("only batches on offer age");
-            let GroupKey { app, shape, .. } = self.backlog[batch].group();
-            let in_full = self.ageing.last_moved(self.tree.user_of(app)) + age;
-            if in_full > self.now && !self.is_underserved(app, shape) {
-                self.wake_at(in_full);
-                continue;
-            }
             if self.regate(self.backlog[batch].group()) != Some(Tier::Regular) {
                 continue;
             }
@@ -108,16 +102,6 @@ impl Engine {
             freed_room |= served == Served::AndFreedRoom;
         }
         freed_room
-    }
-
-    /// Whether all its owners are under their dues, and have no overuse to repay.
-    fn is_underserved(&self, app: MemberId, shape: ShapeId) -> bool {
-        let mut owners = self.tree.ancestors(app).filter(|&id| id != ROOT).map(|id| &self.tree[id]);
-        let kind = self.shapes[shape].kind;
-        owners.all(|it| {
-            it.weight_with_history >= it.weight
-                && it.due.has_room(&it.standing, kind, &self.tree.scale)
-        })
     }
 
     fn serve_in_order(&mut self) -> bool {

@@ -85,9 +85,9 @@ fn remove(
         Wait::Counted(it) => drop(policy.counted.insert(it.resource.clone(), it.held + it.asked)),
         Wait::Unlent { .. } => {
             // What is kept for its own queue is not in its way, and may be what lets it be protected.
- let is_another = |it: &&mut Queue| !Queue::is_within(&submission.owner.queue, &it.path);
- let others = policy.queues.iter_mut().filter(is_another);
- others.for_each(|it| (it.lend, it.set_aside) = (true, Vec::new()))
+            let is_another = |it: &&mut Queue| !Queue::is_within(&submission.owner.queue, &it.path);
+            let others = policy.queues.iter_mut().filter(is_another);
+            others.for_each(|it| (it.lend, it.set_aside) = (true, Vec::new()))
         }
         Wait::MaxProtected(_) => policy.max_protected = Limit::default(),
         Wait::Limit(name, Exceeded::Running { .. }) => {
