@@ -11,7 +11,7 @@ use itertools::Itertools;
 const SLOWDOWN_THRESHOLD: Duration = Duration::from_secs(10);
 
 /// Causes of skipping that are named one by one.
-const MOST_CAUSES: usize = 20;
+const MOST_CAUSES: usize = 10;
 
 /// One job's course.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -85,6 +85,11 @@ impl Report<'_> {
         ids.map(|id| self.job(id)).filter(|job| job.record.submit.is_some())
     }
 
+    /// Whether a job was submitted, and not skipped.
+    pub fn accepted(&self, id: JobId) -> bool {
+        self.job(id).record.submit.is_some()
+    }
+
     pub(crate) fn job(&self, id: JobId) -> Job<'_> {
         let record = &self.ledger.jobs[id.0 as usize - 1];
         let arrival = &self.scenario.arrivals[record.arrival];

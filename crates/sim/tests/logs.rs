@@ -125,10 +125,51 @@ fn a_job_that_no_node_holds_is_spread_over_as_few_as_will() {
 }
 
 #[test]
+fn a_job_is_spread_further_for_its_memory_or_for_want_of_large_nodes() {
+    let nodes = "name,count,cpus,memory\nthin,4,32,16GiB\nfat,1,128,16GiB\nTotal,5,256,80GiB";
+    let log = "user,submit,runtime,ncpus,memory,notes\nbob,0,10,160,\n#jane,0,10,4,64GiB,x";
+    let (schedule, warnings) = replay(&stage(log, "", Some(nodes)).unwrap());
+    assert_eq!(schedule, rows(&[("bob", 160.0, [0, 0, 10]), ("#jane", 4.0, [0, 10, 20])]));
+    assert_eq!(warnings, ["ignored these columns: notes"]);
+}
+
+#[test]
+fn bars_in_several_columns_are_placed_by_the_times_between_them_or_not_at_all() {
+    let read = |header: &str, row: &str| {
+        let scenario = stage(format!("{header}\n{row}"), "", Some("count,cpus\n1,4"))?;
+        Ok::<_, String>(replay(&scenario).0)
+    };
+    let placed = read(
+        "JobName|User|Submit|Constraints|NCPUS|Elapsed",
+        "a|b|bob|2030-01-01T00:00:00|intel|amd|2|01:00",
+    );
+    assert_eq!(placed, Ok(rows(&[("bob", 2.0, [0, 0, 60])])));
+    let lost = read(
+        "JobName|User|Constraints|Submit|NCPUS|Elapsed",
+        "a|bob|intel|amd|2030-01-01T00:00:00|2|01:00",
+    );
+    assert!(lost.unwrap_err().contains("makes its row ambiguous"));
+}
+
+#[test]
+fn a_pool_that_is_inferred_holds_what_really_ran_together() {
+    let sacct = "User|Submit|Start|Elapsed|AllocTRES
+bob|0|0|00:10|cpu=2,gres/gpu:a100=2
+jane|20|20|00:10|cpu=1
+jane|20|20|00:10|cpu=1
+jane|20|20|00:10|cpu=1";
+    let (schedule, warnings) = replay(&stage(sacct, "", None).unwrap());
+    assert!(schedule.iter().all(|(_, _, [submit, start, _])| submit == start), "{schedule:?}");
+    assert!(warnings[0].contains("5 CPUs, 2 GPUs"), "{warnings:?}");
+}
+
+#[test]
 fn each_fault_is_named_with_its_line() {
     let header = "user,submit,runtime,cpus";
     let long = format!("{header}\n{}", "x".repeat(2 << 20));
-    let faults: [(Vec<u8>, &str); 10] = [
+    let faults: [(Vec<u8>, &str); 12] = [
+        ("user;submit;runtime;cpus\nbob;0;3.600;1".into(), "\"3.600\" is ambiguous"),
+        (format!("{header}\nbob,47543.5,1,1").into(), "could be dates or seconds"),
         (
             format!("title\n{header}\nbob,01/02/2030,1,1").into(),
             "line 3: in `submit`, \"01/02/2030\" is not a time",

@@ -60,11 +60,12 @@ fn every_job_of_every_log_is_replayed_or_counted() {
         ("swf/HPC2N-2002-cut.swf", "", 3170),
         ("swf/NASA-iPSC-1993-3.1-cln.swf.gz", "", 18_239),
         ("swf-dialect/CERIT-wagap-2013.swf", "", 17_900),
+        ("sacct/ubccr-all-columns-2110.log", "", 5),
         ("sacct/xdmod-phillips.log", xdmod, 4285),
         ("gpu/openb_pod_list_default.csv", openb, 8152),
     ] {
         let it = easy(name, columns);
         assert_eq!((it.jobs + it.skipped, it.waiting), (jobs, 0), "{name}");
-        assert!(it.skipped < jobs / 8, "{name}: {it:?}");
+        assert!(it.skipped <= jobs / 8, "{name}: {it:?}");
     }
 }

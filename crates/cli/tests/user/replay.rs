@@ -35,6 +35,16 @@ fn a_comparison_shows_who_gains_and_loses_by_user_and_queue() {
 }
 
 #[test]
+fn a_policy_gets_no_credit_for_jobs_that_it_refuses() {
+    let site = site_with_log("jane");
+    site.write("strict.toml", "user.bob.max_waiting = 3");
+    let line = "simulate log.csv --cpus 4 --compare strict.toml";
+    assert!(site.run(line).ok().contains("of the 4 jobs that both accept"));
+    assert_eq!(site.run(&format!("{line} --json")).json()["users"][0]["mean_wait_s"], 0);
+    site.run("simulate log.csv --cpus 0.5").refused("no job of the log can run");
+}
+
+#[test]
 fn names_from_a_log_stay_text_in_a_report_that_needs_nothing_else() {
     let site = site_with_log("=<img src=x>");
     site.run("simulate log.csv --cpus 4 --compare fifo.toml --html r.html --schedule s.csv").ok();

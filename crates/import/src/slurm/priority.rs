@@ -74,7 +74,10 @@ pub(super) fn write(configuration: &Configuration, draft: &mut Draft) -> Result<
     let fair_share = weight(settings, "PriorityWeightFairshare", draft)?;
     match (parts, fair_share) {
         (0, None) => draft.set(&Section::Top, "order", "fifo", origin),
-        (0, Some((_, alone))) => draft.set(&Section::Top, "order", "fair-tree", alone),
+        (0, Some((_, alone))) => {
+            kind.into_iter().for_each(|it| draft.ledger.implied(it));
+            draft.set(&Section::Top, "order", "fair-tree", alone)
+        }
         (_, fair_share) => {
             draft.copy(
                 &Section::Fixed("priority.fair_share"),

@@ -9,7 +9,8 @@ use jiff::tz::TimeZone;
 
 use super::sheet::Names;
 
-pub(super) const CPUS: Names = &["cpus", "cpu", "cores", "processors", "millicpus", "cpumilli"];
+pub(super) const CPUS: Names =
+    &["cpus", "cpu", "ncpus", "cores", "processors", "millicpus", "cpumilli"];
 pub(super) const MEMORY: Names = &["memory", "mem", "memorymib", "memorygib"];
 pub(super) const GPUS: Names = &["gpus", "gpu", "numgpu"];
 
@@ -25,11 +26,13 @@ pub(super) fn seconds(seconds: f64) -> Result<Duration, String> {
 
 /// Seconds from any origin, or an ISO 8601 date and time. With no offset it is taken as UTC.
 pub(super) fn instant(text: &str, _: &str) -> Result<Duration, String> {
-    if text.parse::<f64>().is_ok() {
-        return seconds(quantity::number(text)?);
+    if let Some(number) = Some(text.trim_end_matches('s')).filter(|it| it.parse::<f64>().is_ok()) {
+        return seconds(quantity::number(number)?);
     }
-    let civil = |_| TimeZone::UTC.to_timestamp(text.parse::<DateTime>()?);
-    let since = text.parse::<Timestamp>().or_else(civil).map(|it| it.as_duration().try_into());
+    // Only a date that starts with its year gets through, so slashes are as clear as dashes.
+    let dashed = text.replace('/', "-");
+    let civil = |_| TimeZone::UTC.to_timestamp(dashed.parse::<DateTime>()?);
+    let since = dashed.parse::<Timestamp>().or_else(civil).map(|it| it.as_duration().try_into());
     since.ok().and_then(Result::ok).ok_or_else(|| {
         format!("{text:?} is not a time: write seconds, or a date such as 2030-03-01 08:00:00")
     })

@@ -1,5 +1,7 @@
 //! A plain table of jobs.
 
+use std::ops::Range;
+
 use super::cells::{self, CPUS, GPUS, MEMORY};
 use super::sheet::{Names, Sheet};
 use super::{Log, LoggedJob, Unreadable};
@@ -7,6 +9,9 @@ use super::{Log, LoggedJob, Unreadable};
 pub(super) const SUBMIT: Names = &["submit", "submitted", "submittime"];
 const USER: Names = &["user", "username", "owner"];
 const RUNTIME: Names = &["runtime", "elapsed", "duration"];
+
+/// A spreadsheet's days from 2000 to 2100, and the same dates as YYYYMMDD.
+const DATES: [Range<f64>; 2] = [36_526.0..73_051.0, 2e7..2.1e7];
 
 pub(super) fn read(mut sheet: Sheet) -> Result<Log, Unreadable> {
     let columns = [
@@ -35,8 +40,13 @@ pub(super) fn read(mut sheet: Sheet) -> Result<Log, Unreadable> {
         let cause = format!("no column is named `{name}`; --columns gives the columns other names");
         return Err(sheet.place.fault(cause));
     }
-    let mut log = Log::default();
+    let (mut log, ignored) = (Log::default(), sheet.header.others(&columns).join(", "));
+    log.notes.extend((!ignored.is_empty()).then(|| format!("ignored these columns: {ignored}")));
+    let mut all_are_dates = None;
     sheet.each(|row| {
+        let number = row.text(submit).and_then(|text| text.parse().ok());
+        *all_are_dates.get_or_insert(true) &=
+            number.is_some_and(|it| DATES.iter().any(|dates| dates.contains(&it)));
         let started = row.read(start, cells::instant)?;
         let span = started.zip(row.read(end, cells::instant)?);
         let [queue, group, class, qos, app] = names.map(|column| row.text(column));
@@ -58,5 +68,8 @@ pub(super) fn read(mut sheet: Sheet) -> Result<Log, Unreadable> {
             app,
         })
     })?;
+    if all_are_dates == Some(true) {
+        return Err(sheet.place.fault("the numbers in `submit` could be dates or seconds: write dates as 2030-03-01 08:00:00, or seconds with an s"));
+    }
     Ok(log)
 }

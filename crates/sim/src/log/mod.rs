@@ -1,5 +1,6 @@
 //! The jobs that a real cluster ran, from any kind of log.
 
+mod bars;
 mod cells;
 mod csv;
 mod nodes;
@@ -73,6 +74,7 @@ pub struct Log {
     submitters: FxHashMap<String, Arc<Submitter>>,
     /// For each cause: how many, and the line of the first.
     skipped: BTreeMap<&'static str, (u64, u64)>,
+    notes: Vec<String>,
     /// The cluster's size, if the log says.
     stated_millicpus: Option<u64>,
     /// Its jobs are found by id, and not by line.

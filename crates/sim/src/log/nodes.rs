@@ -30,6 +30,9 @@ pub fn read_nodes(source: Source) -> Result<Vec<NodeSpec>, Unreadable> {
     let is_from_sinfo = sheet.header.column(&["nodelist", "hostnames"]).is_some();
     let mut nodes = BTreeMap::<String, Amounts>::new();
     sheet.each(|row| {
+        if row.text(stem).is_some_and(|name| name.eq_ignore_ascii_case("total")) {
+            return Ok(());
+        }
         let size = |text: &str, column: &str| {
             cells::bytes(text, if is_from_sinfo { "memorymib" } else { column })
         };

@@ -16,12 +16,14 @@ const TRACKED: [Names; 2] = [&["reqtres"], &["alloctres"]];
 const NO_TIME: [&str; 5] = ["Unknown", "None", "UNLIMITED", "Partition_Limit", "INVALID"];
 
 pub(super) fn recognises(header: &Header) -> bool {
-    [REQUESTED, ALLOCATED, TRACKED[0], TRACKED[1]].iter().any(|it| header.column(it).is_some())
+    let has = |names: Names| header.column(names).is_some();
+    [REQUESTED, ALLOCATED, TRACKED[0], TRACKED[1]].into_iter().any(has)
+        && !has(&["runtime", "gpus", "memory", "queue"])
 }
 
 pub(super) fn read(mut sheet: Sheet) -> Result<Log, Unreadable> {
     let column = |names: Names| sheet.header.column(names);
-    let [id, user, submit, start, end, elapsed, limit, nodes, memory, names @ ..] = [
+    let columns = [
         ID,
         &["user", "uid"],
         &["submit"],
@@ -37,15 +39,16 @@ pub(super) fn read(mut sheet: Sheet) -> Result<Log, Unreadable> {
         &["qos"],
     ]
     .map(column);
+    let [id, user, submit, start, end, elapsed, limit, nodes, memory, names @ ..] = columns;
     let (cpus, tracked) = ([REQUESTED, ALLOCATED].map(column), TRACKED.map(column));
     let needed = [(user, "User"), (submit, "Submit"), (elapsed.or(start.and(end)), "Elapsed")];
     if let Some((_, name)) = needed.into_iter().find(|(column, _)| column.is_none()) {
         return Err(sheet.place.fault(format!("it has no `{name}`: add that to sacct's --format")));
     }
-    let mut log = Log::default();
+    let (mut log, columns) = (Log::default(), [&columns[..], &cpus, &tracked].concat());
     sheet.each(|row| {
-        if !row.is_whole() {
-            log.skip("the row is cut short, perhaps by a line break in a job's name", row.line);
+        if !row.has_all(&columns) {
+            log.skip("a bar or a line break in a name makes its row ambiguous", row.line);
             return Ok(());
         } else if row.text(id).is_some_and(|id| id.contains('.')) {
             // A step runs inside its job.
@@ -58,6 +61,8 @@ pub(super) fn read(mut sheet: Sheet) -> Result<Log, Unreadable> {
             log.skip(cause, row.line);
             return Ok(());
         }
+        let gpus = tracked.iter().filter_map(|&it| row.text(it)).map(gpus);
+        let gpus = gpus.collect::<Result<Vec<_>, _>>()?.into_iter().find(|&gpus| gpus > 0);
         let tracked = |resource: &str| {
             let entries =
                 tracked.iter().filter_map(|&it| row.text(it)).flat_map(|it| it.split(','));
@@ -81,7 +86,7 @@ pub(super) fn read(mut sheet: Sheet) -> Result<Log, Unreadable> {
             time_limit: row.read(timed(row, limit), span)?,
             millicpus: cpus * MILLICPUS_PER_CPU,
             memory: memory.filter(|&bytes| bytes > 0),
-            gpus: tracked("gres/gpu").map(count).transpose()?.unwrap_or(0),
+            gpus: gpus.unwrap_or(0),
             nodes,
             user: row.text(user),
             queue,
@@ -92,6 +97,19 @@ pub(super) fn read(mut sheet: Sheet) -> Result<Log, Unreadable> {
         })
     })?;
     Ok(log)
+}
+
+/// A site may track GPUs, their models, or both.
+fn gpus(tracked: &str) -> Result<u64, String> {
+    let (mut all, mut models) = (0, 0);
+    for (name, amount) in tracked.split(',').filter_map(|entry| entry.split_once('=')) {
+        match name.strip_prefix("gres/gpu") {
+            Some("") => all = count(amount)?,
+            Some(model) if model.starts_with(':') => models += count(amount)?,
+            _ => {}
+        }
+    }
+    Ok(all.max(models))
 }
 
 fn timed(row: &Row, column: Option<usize>) -> Option<usize> {

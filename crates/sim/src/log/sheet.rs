@@ -4,13 +4,12 @@ use std::io::{BufRead, Read};
 
 use csv::{ReaderBuilder, StringRecord};
 
+use super::bars;
 use super::source::{Place, Source, Unreadable};
 
 const SEPARATORS: [u8; 4] = [b'|', b',', b';', b'\t'];
 /// How far down a header is looked for.
 const TITLE_LINES: usize = 50;
-/// Columns in which `sacct` leaves bars as they are, the likeliest first.
-const FREE_TEXT: [&str; 4] = ["submitline", "jobname", "constraints", "comment"];
 
 /// The spellings of one column's name, in lower case and without punctuation, the best first.
 pub(super) type Names = &'static [&'static str];
@@ -33,8 +32,8 @@ pub(super) struct Header {
 pub(super) struct Row<'a> {
     header: &'a Header,
     record: &'a StringRecord,
-    /// Fields after this column are shifted by separators within it.
-    overflowing: usize,
+    /// How far bars within free text have moved each column. Empty if there are none.
+    shifts: Vec<Option<usize>>,
     pub(super) line: u64,
 }
 
@@ -63,6 +62,12 @@ impl Header {
 
     pub(super) fn name(&self, column: usize) -> &str {
         &self.plain[column]
+    }
+
+    /// The names of the columns that are not among these.
+    pub(super) fn others(&self, columns: &[Option<usize>]) -> Vec<&str> {
+        let others = self.written.iter().enumerate().filter(|it| !columns.contains(&Some(it.0)));
+        others.map(|(_, name)| &**name).filter(|name| !name.is_empty()).collect()
     }
 
     /// Refuses two columns of one of these names, since either might be the one that is meant.
@@ -115,19 +120,21 @@ impl<'a> Sheet<'a> {
         mut visit: impl FnMut(&Row) -> Result<(), String>,
     ) -> Result<(), Unreadable> {
         let header = &self.header;
-        let free_text = header.column(&FREE_TEXT).filter(|_| header.separator == b'|');
+        let may_overflow = header.separator == b'|' && header.column(bars::FREE_TEXT).is_some();
         while self.rows.read_record(&mut self.record).map_err(|it| self.place.fault(it))? {
             let record = &self.record;
             let line = self.skipped + record.position().map_or(0, csv::Position::line);
             let cells = || record.iter().map(str::trim);
             if cells().all(|cell| cell.bytes().all(|byte| byte == b'-'))
-                || record[0].starts_with('#')
+                || (record[0].starts_with('#') && record.len() != header.plain.len())
                 || cells().eq(header.written.iter().map(String::as_str))
             {
                 continue;
             }
-            let row = Row { header, record, overflowing: free_text.unwrap_or(usize::MAX), line };
-            if free_text.is_none() && cells().skip(header.plain.len()).any(|it| !it.is_empty()) {
+            let shifts =
+                if may_overflow { bars::shifts(&header.plain, record) } else { Vec::new() };
+            let row = Row { header, record, shifts, line };
+            if !may_overflow && cells().skip(header.plain.len()).any(|it| !it.is_empty()) {
                 let (found, named) = (record.len(), header.plain.len());
                 let cause = format!("it has {found} fields, but the header names {named}");
                 return Err(self.place.fault_at(line, cause));
@@ -141,8 +148,7 @@ impl<'a> Sheet<'a> {
 impl Row<'_> {
     /// A cell that has something in it.
     pub(super) fn text(&self, column: Option<usize>) -> Option<&str> {
-        let extra = self.record.len().saturating_sub(self.header.plain.len());
-        let position = column.map(|it| if it > self.overflowing { it + extra } else { it })?;
+        let position = column? + self.shifts.get(column?).copied().unwrap_or(Some(0))?;
         self.record.get(position).map(str::trim).filter(|text| !text.is_empty())
     }
 
@@ -154,10 +160,24 @@ impl Row<'_> {
     ) -> Result<Option<T>, String> {
         let Some((text, column)) = self.text(column).zip(column) else { return Ok(None) };
         let in_column = |cause| format!("in `{}`, {cause}", self.header.written[column]);
+        // Where semicolons separate fields, a point often separates thousands.
+        let has_thousands = |(whole, rest): (&str, &str)| {
+            whole.len() <= 3 && rest.len() == 3 && !whole.starts_with('0')
+        };
+        if self.header.separator == b';'
+            && text.parse::<f64>().is_ok()
+            && text.split_once('.').is_some_and(has_thousands)
+        {
+            return Err(in_column(format!(
+                "{text:?} is ambiguous: write thousands with no mark, or add a 0 to the decimals"
+            )));
+        }
         reader(text, self.header.name(column)).map(Some).map_err(in_column)
     }
 
-    pub(super) fn is_whole(&self) -> bool {
-        self.record.len() >= self.header.plain.len()
+    /// Whether it is known where each of these columns is.
+    pub(super) fn has_all(&self, columns: &[Option<usize>]) -> bool {
+        let is_lost = |&column: &usize| self.shifts.get(column) == Some(&None);
+        self.record.len() >= self.header.plain.len() && !columns.iter().flatten().any(is_lost)
     }
 }

@@ -29,7 +29,7 @@ pub(super) fn page(name: &str, outcome: &Outcome) -> Markup {
     let used = |it: &Timeline<usize>| {
         (0..PERIODS).map(|period| it.held.values().map(|held| held[period]).sum()).collect()
     };
-    let sizes = groups(runs, |it| it.figures(|job| Some(size_class(job))), |&it| size_name(it));
+    let sizes = groups(runs, |job| Some(size_class(job)), |&it| size_name(it));
     let body = html! {
         @if let Some(verdict) = outcome.verdict() { p { (verdict) } }
         .scroll { table {

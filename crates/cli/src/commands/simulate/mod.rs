@@ -68,15 +68,20 @@ impl Simulate {
                 "the default policy",
             ));
         }
+        let scenario = Scenario::read(&files::document_of(file, source)?, orders)?;
         ensure!(
             nodes.is_none(),
             "a scenario has nodes of its own; a cluster is stated only for a log"
         );
-        Ok((Scenario::read(&files::document_of(file, source)?, orders)?, "the scenario's policy"))
+        Ok((scenario, "the scenario's policy"))
     }
 
     /// A slip of the hand must not cost anyone their log.
     fn check_outputs(&self) -> Result<()> {
+        ensure!(
+            self.html.is_none() || self.html != self.schedule,
+            "--html and --schedule name the same file"
+        );
         let inputs = [&self.file, &self.policy, &self.compare, &self.cluster.cluster];
         let inputs: Vec<_> =
             inputs.into_iter().flatten().flat_map(|it| it.canonicalize()).collect();
@@ -108,6 +113,12 @@ pub(crate) fn simulate(
 
     let outcome = Outcome::new(&runs, scenario.is_log());
     warn(&outcome.warnings());
+    for Run { policy, report } in runs.iter().filter(|_| scenario.is_log()) {
+        ensure!(
+            report.summary.jobs > 0,
+            "no job of the log can run on this cluster under {policy}"
+        );
+    }
     let cannot_write = |path: &Path| format!("cannot write {}", path.display());
     if let Some(path) = &arguments.schedule {
         schedule::write(&runs[0].report, path).with_context(|| cannot_write(path))?;

@@ -38,13 +38,16 @@ pub(super) struct Outcome<'a> {
     is_log: bool,
 }
 
-/// Joins the groups that `figures` forms in each run.
+/// Joins the groups that `group_of` forms in each run. A job that either policy refuses is in none,
+/// or refusing work would look like serving it well.
 pub(super) fn groups<'a, Key: Ord>(
     runs: &'a [Run],
-    figures: impl Fn(&'a Report) -> BTreeMap<Key, Figures>,
+    group_of: impl Fn(Job<'a>) -> Option<Key>,
     name: impl Fn(&Key) -> String,
 ) -> Vec<Group> {
-    let each = runs.iter().map(|run| figures(&run.report)).collect_vec();
+    let is_in_all = |job: &Job| runs.iter().all(|run| run.report.accepted(job.id));
+    let group_of = |job| Some(job).filter(is_in_all).and_then(&group_of);
+    let each = runs.iter().map(|run| run.report.figures(group_of)).collect_vec();
     let runs = |key| each.iter().map(|it| it.get(key).cloned().unwrap_or_default()).collect();
     let keys = each.iter().map(BTreeMap::keys).kmerge().dedup();
     keys.map(|key| Group { name: name(key), runs: runs(key) }).collect()
@@ -59,11 +62,10 @@ fn brief(duration: Duration) -> String {
 }
 
 impl Group {
-    /// How much longer it waits in the second run, in seconds. None unless it has jobs in both.
+    /// How much longer it waits in the second run, in seconds.
     pub(super) fn change(&self) -> Option<f64> {
         let [first, second] = &self.runs[..] else { return None };
-        let change = seconds(second.mean_wait).0 - seconds(first.mean_wait).0;
-        (first.jobs > 0 && second.jobs > 0).then_some(change)
+        Some(seconds(second.mean_wait).0 - seconds(first.mean_wait).0)
     }
 
     /// Jobs, CPU hours, the figures that `headings` names, and the change.
@@ -106,7 +108,7 @@ impl<'a> Outcome<'a> {
         let placements = runs.iter().rev().map(|run| run.report.placement());
         let placement = placements.max_by_key(|it| it.queues()).expect("there is a run");
         let by = |group_of: &dyn Fn(Job<'a>) -> Option<&'a str>| {
-            let mut groups = groups(runs, |it| it.figures(group_of), ToString::to_string);
+            let mut groups = groups(runs, group_of, ToString::to_string);
             groups.sort_by(|a, b| b.runs[0].cpu_hours.total_cmp(&a.runs[0].cpu_hours));
             groups
         };
@@ -154,13 +156,18 @@ impl<'a> Outcome<'a> {
         let count = |is: fn(f64) -> bool| {
             self.users.iter().filter_map(Group::change).filter(|&it| is(it)).count()
         };
+        let shared: u64 = self.users.iter().map(|user| user.runs[0].jobs).sum();
+        let caveat = self.runs.iter().any(|run| run.report.summary.jobs != shared).then(|| {
+            format!(" That is of the {shared} jobs that both accept, and one that refuses others has more room for them.")
+        });
         Some(format!(
-            "From {} to {}, the mean wait falls for {} of {} users, and rises for {}.",
+            "From {} to {}, the mean wait falls for {} of {} users, and rises for {}.{}",
             self.runs[0].policy,
             self.runs.get(1)?.policy,
             count(|change| change < 0.0),
             self.users.len(),
             count(|change| change > 0.0),
+            caveat.unwrap_or_default(),
         ))
     }
 
