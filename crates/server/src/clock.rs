@@ -5,11 +5,13 @@ use std::time::{Duration, SystemTime};
 use apportion_engine::Time;
 use rustix::time::{ClockId, clock_gettime};
 
-/// Reads the wall clock once, and counts on from there.
+/// Reads the wall clock once, and counts on from there. It stands still between ticks, so that all
+/// of one batch happens at one instant, and a node that joins is not idle until its cycle.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Clock {
     start: Time,
     uptime_at_start: Duration,
+    elapsed: Duration,
 }
 
 /// Unlike `Instant`, this goes on while the machine sleeps.
@@ -20,7 +22,7 @@ fn uptime() -> Duration {
 impl Clock {
     pub(crate) fn new() -> Self {
         let start = Time::ZERO + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { start, uptime_at_start: uptime() }
+        Self { start, uptime_at_start: uptime(), elapsed: Duration::ZERO }
     }
 
     /// For a wall clock that has been set back since `earliest` was stored.
@@ -28,7 +30,11 @@ impl Clock {
         Self { start: self.start.max(earliest), ..self }
     }
 
+    pub(crate) fn tick(&mut self) {
+        self.elapsed = uptime() - self.uptime_at_start;
+    }
+
     pub(crate) fn now(self) -> Time {
-        self.start + (uptime() - self.uptime_at_start)
+        self.start + self.elapsed
     }
 }

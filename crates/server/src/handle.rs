@@ -90,8 +90,10 @@ impl Inbox {
     pub(crate) async fn serve(mut self, scheduler: &mut Scheduler) -> anyhow::Error {
         let mut calls = Vec::new();
         loop {
+            scheduler.clock.tick();
             let pause = scheduler.time_to_next_duty().unwrap_or(Duration::MAX);
             let _ = tokio::time::timeout(pause, self.calls.recv_many(&mut calls, BATCH)).await;
+            scheduler.clock.tick();
             let replies: Vec<Reply> = calls.drain(..).filter_map(|call| call(scheduler)).collect();
             let failure = match scheduler.finish_batch() {
                 Ok(batch) => {

@@ -222,6 +222,7 @@ impl Scheduler {
 
     /// Saves what would otherwise be saved in a moment.
     pub(crate) fn close(&mut self) {
+        self.clock.tick();
         if self.save_usage(self.clock.now()).and_then(|()| self.store.commit()).is_ok() {
             self.store.scrub();
         }
