@@ -5,8 +5,7 @@ use itertools::Itertools;
 
 use super::sheet::Names;
 
-pub(super) const FREE_TEXT: Names =
-    &["submitline", "jobname", "constraints", "comment", "admincomment", "workdir"];
+pub(super) const FREE_TEXT: Names = &["submitline", "jobname", "constraints", "comment"];
 
 /// How far right each column's field is, or none where that cannot be told.
 ///
