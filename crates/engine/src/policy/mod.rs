@@ -78,7 +78,7 @@ impl Default for Policy {
             reclaim: Reclaim::default(),
             max_protected: Limit::Every(Bound::Percentage(half)),
             max_lost_work: Some(0.002),
-            backfill: Backfill { reservations: 1, age: Some(DAY) },
+            backfill: Backfill { reservations: 1, age: Some(2 * DAY) },
             cycle: CycleMode::Auto,
             priority: Formula::default(),
             counted: Amounts::new(),
