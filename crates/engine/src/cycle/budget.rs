@@ -1,7 +1,7 @@
 //! Bounds the work that costly evictions throw away.
 //!
-//! Cheap evictions are outside the budget. They are most of what makes share come back, and little
-//! of what is lost.
+//! Cheap evictions are outside the budget. They are most of what makes share come back, so what they
+//! lose is not bounded.
 
 use std::time::Duration;
 

@@ -82,17 +82,20 @@ impl Scheduler {
     }
 
     fn check_exists(&mut self, credential: Credential, name: &str) -> Result<(), String> {
-        // What the policy has dropped keeps its history.
-        let mut accounts = self.engine.usages(self.clock.now()).into_keys();
-        let has_history = accounts.any(|it| it.credential == credential && it.name == name);
         let policy = self.engine.policy();
         let exists = match credential {
             Credential::Queue => policy.has_queue(name) || policy.template_for(name).is_some(),
             Credential::User | Credential::Group => true,
             _ => policy.tags.contains_key(&(credential, name.to_owned())),
         };
-        ensure(exists || has_history, || {
-            explain::route_error(&RouteError::Unknown(credential, name.to_owned()), "", policy)
+        // What the policy has dropped keeps its history.
+        let mut has_history = || {
+            let mut accounts = self.engine.usages(self.clock.now()).into_keys();
+            accounts.any(|it| it.credential == credential && it.name == name)
+        };
+        ensure(exists || has_history(), || {
+            let unknown = RouteError::Unknown(credential, name.to_owned());
+            explain::route_error(&unknown, "", self.engine.policy())
         })
     }
 
