@@ -286,6 +286,6 @@ fn answer(spare: &Path, question: Question) -> Result<Answer, String> {
         Question::Accounts(users) => {
             Ok(Answer::Accounts(users.iter().map(|it| peer::uid_of(it)).collect()))
         }
-        Question::Step(_) => Err("that is for the keeper".to_owned()),
+        Question::Step(_) | Question::Consumption(_) => Err("that is for the keeper".to_owned()),
     }
 }

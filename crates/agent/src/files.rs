@@ -88,11 +88,12 @@ fn open(path: &Path, access: OFlags) -> io::Result<Option<File>> {
 }
 
 fn read_chunk(path: &Path, mut offset: u64) -> io::Result<LogChunk> {
-    let mut bytes = Vec::new();
+    let (mut bytes, mut length) = (Vec::new(), 0);
     if let Some(mut file) = open(path, OFlags::RDONLY)? {
-        offset = if file.metadata()?.len() < offset { 0 } else { offset };
+        length = file.metadata()?.len();
+        offset = if length < offset { 0 } else { offset };
         file.seek(SeekFrom::Start(offset))?;
         file.take(CHUNK).read_to_end(&mut bytes)?;
     }
-    Ok(LogChunk { next: offset + bytes.len() as u64, bytes: bytes.into() })
+    Ok(LogChunk { next: offset + bytes.len() as u64, bytes: bytes.into(), length })
 }

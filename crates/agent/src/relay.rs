@@ -68,6 +68,9 @@ impl Relay {
             ToAgent::Ask { ticket, question: Question::Step(request) } => {
                 Hop::Keeper(ToKeeper::Step(ticket, request))
             }
+            ToAgent::Ask { ticket, question: Question::Consumption(attempt) } => {
+                Hop::Keeper(ToKeeper::Measure(ticket, attempt))
+            }
             message => Hop::Agent(message),
         }
     }
@@ -79,6 +82,9 @@ pub fn pass_up(message: FromKeeper) -> Option<FromAgent> {
         FromKeeper::Notice(notice) => Some(FromAgent::Notice(notice)),
         FromKeeper::Step(ticket, result) => {
             Some(FromAgent::Answer { ticket, result: result.map(Answer::Step) })
+        }
+        FromKeeper::Consumption(ticket, it) => {
+            Some(FromAgent::Answer { ticket, result: Ok(Answer::Consumption(it)) })
         }
         FromKeeper::Inventory(_) => None,
     }

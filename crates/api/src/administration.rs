@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::roster::NodeAction;
 use crate::view::Number;
@@ -92,7 +93,7 @@ pub struct SetAside {
 }
 
 /// Room that is kept for a queue, as it is listed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SetAsideRow {
     /// The queue.
     pub queue: String,
@@ -107,7 +108,7 @@ pub struct SetAsideRow {
 }
 
 /// Maintenance that is planned or under way. Times are seconds since 1970.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct MaintenanceRow {
     /// Its number.
     pub id: u64,
@@ -122,7 +123,7 @@ pub struct MaintenanceRow {
 }
 
 /// Someone's history, and the settings that go with it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct UsageRow {
     /// As `usage set` takes it.
     pub who: String,
@@ -147,7 +148,7 @@ pub struct UsageRow {
 }
 
 /// Something that an administrator did.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct AuditRow {
     /// Its number, which rises.
     pub id: u64,
@@ -160,7 +161,7 @@ pub struct AuditRow {
 }
 
 /// What a policy would change.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Preview {
     /// What its author should know.
     pub warnings: Vec<String>,
@@ -171,7 +172,7 @@ pub struct Preview {
 }
 
 /// A member's due under two policies. Amounts are CPUs, bytes and counts.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct DueChange {
     /// Its path.
     pub path: String,
@@ -182,7 +183,7 @@ pub struct DueChange {
 }
 
 /// An eviction that is foreseen.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ComingEviction {
     /// The victim.
     pub job: u64,

@@ -14,6 +14,7 @@ use serde_bytes::ByteBuf;
 use crate::job::{Command, Credentials, Warning};
 use crate::node::Echo;
 use crate::step::{Attachment, StepAnswer, StepRequest};
+use crate::view::Consumption;
 
 /// When its lease ends, a node's jobs have this long between the signal and the kill.
 pub const LEASE_GRACE_MS: u64 = 2000;
@@ -38,6 +39,8 @@ pub enum ToKeeper {
     Order(Order),
     /// Answer with [`FromKeeper::Step`] and this ticket.
     Step(u64, StepRequest),
+    /// Answered by [`FromKeeper::Consumption`], with this ticket.
+    Measure(u64, AttemptId),
 }
 
 /// From a keeper to its agent.
@@ -49,6 +52,8 @@ pub enum FromKeeper {
     Notice(Notice),
     /// The answer for a ticket.
     Step(u64, Result<StepAnswer, String>),
+    /// What an attempt uses, if it runs here.
+    Consumption(u64, Option<Consumption>),
 }
 
 /// What a node's own administrator has chosen for its jobs.
@@ -208,6 +213,8 @@ pub struct Exit {
     pub stopped: Option<StopCause>,
     /// The most memory that it used, in bytes.
     pub peak_memory: Option<u64>,
+    /// The CPU time of its processes, if that is known.
+    pub cpu_ms: Option<u64>,
     /// How long it ran. The node's clock is not trusted to say when.
     pub elapsed_ms: Option<u64>,
     /// Whether a file of its log's name is its log.
@@ -223,6 +230,7 @@ impl Exit {
             status,
             stopped: None,
             peak_memory: None,
+            cpu_ms: None,
             elapsed_ms: None,
             opened_log: false,
             had_gpus: false,

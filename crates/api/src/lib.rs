@@ -3,13 +3,17 @@
 //! A message is a length and then MessagePack with named fields, so a field can be added without
 //! a new [`VERSION`]. That matters most to a keeper, which outlives the binary that started it.
 
+pub mod access;
 pub mod administration;
 mod client;
+pub mod event;
 pub mod folder;
 pub mod frame;
 mod job;
 pub mod keeper;
 pub mod node;
+pub mod overview;
+pub mod report;
 mod request;
 pub mod roster;
 pub mod step;
@@ -22,8 +26,8 @@ pub use request::{
     Action, CycleAction, Failure, Hello, JobFilter, Listing, Request, Response, Role, Voucher,
 };
 pub use view::{
-    AttemptView, JobDetail, JobRow, NodeRow, Number, PlanStep, Private, Progress, ShareRow, State,
-    Tenure,
+    AttemptView, Consumption, JobDetail, JobRow, NodeRow, Number, PlanStep, Private, Progress,
+    ShareRow, State, Tenure,
 };
 
 /// The version of the protocol. Peers that differ in it refuse each other.

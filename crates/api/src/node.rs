@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::job::Credentials;
-use crate::keeper::{Holding, Notice, Order};
+use crate::keeper::{AttemptId, Holding, Notice, Order};
 use crate::step::{StepAnswer, StepRequest};
+use crate::view::Consumption;
 
 /// How often an agent sends a [`Beat`].
 pub const BEAT_PERIOD: Duration = Duration::from_secs(2);
@@ -241,6 +242,8 @@ pub enum Question {
     Accounts(Vec<String>),
     /// For the keeper.
     Step(StepRequest),
+    /// What an attempt uses; also for the keeper.
+    Consumption(AttemptId),
 }
 
 /// A node's answer.
@@ -251,6 +254,7 @@ pub enum Answer {
     Witness(bool),
     Accounts(Vec<Option<u32>>),
     Step(StepAnswer),
+    Consumption(Option<Consumption>),
 }
 
 /// Part of a log.
@@ -260,4 +264,6 @@ pub struct LogChunk {
     pub bytes: ByteBuf,
     /// Where to read next. A log that its job has cut short is read again from the start.
     pub next: u64,
+    /// How long the whole log is.
+    pub length: u64,
 }

@@ -2,15 +2,20 @@
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use utoipa::ToSchema;
 
+use crate::access::{NewToken, TokenRow};
 use crate::administration::{
     Administration, AuditRow, MaintenanceRow, Preview, SetAsideRow, UsageRow,
 };
+use crate::event::Event;
 use crate::job::{Credentials, NewJob, Revision};
 use crate::node::{Application, Arrival, LogChunk};
+use crate::overview::{Overview, ShareHistory, Span};
+use crate::report::{ReportQuery, ReportRow};
 use crate::roster::{Diagnosis, Invitation, NodeStatus};
 use crate::step::{NewStep, StepAddress, StepAnswer, StepCall};
-use crate::view::{JobDetail, JobRow, NodeRow, PlanStep, Progress, ShareRow};
+use crate::view::{Consumption, JobDetail, JobRow, NodeRow, PlanStep, Progress, ShareRow, State};
 use crate::why::Why;
 
 /// The first message on a connection to the server.
@@ -79,11 +84,17 @@ pub enum Request {
     Jobs {
         /// Which jobs.
         filter: JobFilter,
-        /// The lowest id to look at.
-        from: u64,
+        /// The id to start at; with none, the oldest or the newest.
+        from: Option<u64>,
+        /// The most rows to give.
+        most: u32,
     },
+    /// Answered by [`Response::Jobs`], with a row for each of these that is on record.
+    Rows(Vec<u64>),
     /// Answered by [`Response::Job`].
     Show(u64),
+    /// Answered by [`Response::Consumption`].
+    Consumption(u64),
     /// Answered by [`Response::Changed`]. Unless it is allowed for all, it is done to none.
     Control(Action, Vec<u64>),
     /// Answered by [`Response::Progress`], once that differs from what was `seen`.
@@ -124,7 +135,51 @@ pub enum Request {
         name: String,
         /// Its text.
         text: String,
+        /// Refuse unless the policy in force has this revision.
+        replaces: Option<String>,
     },
+    /// Answered by [`Response::Overview`].
+    Overview,
+    /// Answered by [`Response::ShareHistory`].
+    ShareHistory(Span),
+    /// Answered by [`Response::Report`].
+    Report(ReportQuery),
+    /// Answered by [`Response::Events`], once some follow the one with this number. With no number,
+    /// at once and with none.
+    Events(Option<u64>),
+    /// Answered by [`Response::Token`].
+    CreateToken(NewToken),
+    /// Answered by [`Response::Done`].
+    RevokeToken(String),
+    /// Answered by [`Response::SignIn`].
+    SignIn {
+        /// The SHA-256 of a code that the client chose, and that a browser may then use once.
+        digest: ByteBuf,
+        /// The browser stays signed in for good, and only sees what everyone does.
+        for_wall: bool,
+    },
+}
+
+impl Request {
+    /// Whether it changes nothing, and is answered for everyone.
+    pub fn only_looks(&self) -> bool {
+        match self {
+            Self::List(listing) => !matches!(listing, Listing::Tokens),
+            Self::Why(_)
+            | Self::Jobs { .. }
+            | Self::Rows(_)
+            | Self::Show(_)
+            | Self::Consumption(_)
+            | Self::Progress { .. }
+            | Self::Shares
+            | Self::Policy
+            | Self::Overview
+            | Self::ShareHistory(_)
+            | Self::Report(_)
+            | Self::Events(_) => true,
+            _ => false,
+        }
+    }
 }
 
 /// What can be listed, beside jobs and shares.
@@ -138,23 +193,46 @@ pub enum Listing {
     SetAside,
     /// Maintenance that is planned or under way.
     Maintenance,
-    /// At most this many of the latest things that administrators did, oldest first.
-    Audit(u32),
+    /// The latest things that administrators did, oldest first.
+    Audit {
+        /// At most this many.
+        most: u32,
+        /// Only those before the one with this number.
+        before: Option<u64>,
+    },
+    /// The caller's tokens; for an administrator, everyone's.
+    Tokens,
 }
 
-/// Which jobs a listing has.
+/// Which jobs a listing has, and in what order.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobFilter {
-    /// Those that have ended too.
-    pub ended: bool,
+    /// Only those in one of these states; with none, all.
+    pub states: Vec<State>,
     /// Only this user's.
     pub user: Option<String>,
+    /// Only those in this queue, or beneath it.
+    pub queue: Option<String>,
+    /// Only those with each of these words in their name, app, user or queue.
+    pub search: Option<String>,
     /// Only this job, or this array's tasks.
     pub id: Option<u64>,
+    /// An array is one row, which is listed if any of its tasks would be.
+    pub whole_arrays: bool,
+    /// From high ids to low.
+    pub newest_first: bool,
+}
+
+impl JobFilter {
+    /// This job, or all of this array's tasks.
+    pub fn of(id: u64) -> Self {
+        Self { id: Some(id), ..Self::default() }
+    }
 }
 
 /// What can be done to a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum Action {
     /// End it.
     Cancel,
@@ -165,7 +243,8 @@ pub enum Action {
 }
 
 /// What can be done to scheduling as a whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum CycleAction {
     /// Run no more cycles unasked.
     Pause,
@@ -212,6 +291,27 @@ pub enum Response {
     Maintenance(Vec<MaintenanceRow>),
     /// For [`Listing::Audit`].
     Audit(Vec<AuditRow>),
+    /// For [`Listing::Tokens`].
+    Tokens(Vec<TokenRow>),
+    /// The token that was made.
+    Token(TokenRow),
+    /// The dashboard's address.
+    SignIn(String),
+    /// The cluster at a glance.
+    Overview(Box<Overview>),
+    /// Who has held what.
+    ShareHistory(ShareHistory),
+    /// A row for each group that was asked for.
+    Report(Vec<ReportRow>),
+    /// What has happened.
+    Events {
+        /// In order.
+        events: Vec<Event>,
+        /// The number to ask with next.
+        last: u64,
+    },
+    /// What a job uses; nothing, unless it runs and all its nodes answer.
+    Consumption(Option<Consumption>),
     /// What a policy would change.
     Preview(Preview),
     /// One page of a listing, in order of id.
@@ -242,6 +342,8 @@ pub enum Response {
     Policy {
         /// As it was applied.
         text: String,
+        /// Differs whenever the text does.
+        revision: String,
         /// The nodes that make up the cluster.
         nodes: Vec<NodeRow>,
     },
@@ -258,6 +360,18 @@ pub enum Failure {
     /// There is no such job.
     #[error("there is no job {0}")]
     NoSuchJob(u64),
+    /// There is no such other thing.
+    #[error("{0}")]
+    Missing(String),
+    /// It was made for a state that has since changed.
+    #[error("{0}")]
+    Conflict(String),
+    /// A token is not one that is in force.
+    #[error("{0}")]
+    Unauthenticated(String),
+    /// It would take too much of the scheduler's time just now.
+    #[error("{0}")]
+    Busy(String),
     /// The caller may not do it.
     #[error("{0}")]
     Forbidden(String),

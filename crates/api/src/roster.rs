@@ -5,11 +5,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use utoipa::ToSchema;
 
 use crate::view::Number;
 
 /// For whom a node may vouch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Trust {
     /// Users who have a job running on it.
@@ -62,7 +63,7 @@ pub enum NodeAction {
 }
 
 /// Whether a node takes jobs, and if not the first cause.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeState {
     /// It takes jobs.
@@ -85,6 +86,21 @@ pub enum NodeState {
     Occupied,
 }
 
+impl NodeState {
+    /// Every one.
+    pub const ALL: [Self; 9] = [
+        Self::Up,
+        Self::Login,
+        Self::Revoked,
+        Self::Unreachable,
+        Self::Draining,
+        Self::Drained,
+        Self::Unhealthy,
+        Self::Failing,
+        Self::Occupied,
+    ];
+}
+
 impl fmt::Display for NodeState {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(&format!("{self:?}").to_lowercase())
@@ -92,7 +108,7 @@ impl fmt::Display for NodeState {
 }
 
 /// One node. Amounts are CPUs, bytes and counts, and times are seconds since 1970.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct NodeStatus {
     /// Its name.
     pub name: String,
@@ -106,6 +122,8 @@ pub struct NodeStatus {
     pub used: BTreeMap<String, Number>,
     /// The jobs that run there.
     pub jobs: Vec<u64>,
+    /// The CPUs that each user's jobs are booked there.
+    pub occupants: BTreeMap<String, Number>,
     /// The model of its GPUs.
     pub gpu_model: Option<String>,
     /// The numbers of those that a job holds and does not use.
@@ -121,7 +139,7 @@ pub struct NodeStatus {
 }
 
 /// An agent that is in contact.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct AgentStatus {
     /// Its version.
     pub release: String,
@@ -134,7 +152,7 @@ pub struct AgentStatus {
 }
 
 /// One thing that `doctor` looked at.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Diagnosis {
     /// Such as `clocks`.
     pub check: String,

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize, Serializer};
+use utoipa::ToSchema;
 
 /// A quantity that is written without a fraction when it has none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ToSchema)]
 #[serde(transparent)]
 pub struct Number(pub f64);
 
@@ -21,7 +22,7 @@ impl Serialize for Number {
 }
 
 /// Where a job is in its life.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     /// Waiting or held.
@@ -38,6 +39,12 @@ pub enum State {
 }
 
 impl State {
+    /// In the order of a job's life.
+    pub const ALL: [Self; 5] =
+        [Self::Pending, Self::Running, Self::Succeeded, Self::Failed, Self::Cancelled];
+    /// Those of a job that has yet to end.
+    pub const LIVE: [Self; 2] = [Self::Pending, Self::Running];
+
     /// Whether the job is over for good.
     pub fn has_ended(self) -> bool {
         !matches!(self, Self::Pending | Self::Running)
@@ -57,7 +64,7 @@ impl fmt::Display for State {
 }
 
 /// A job or one task of an array. Times are seconds since 1970.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct JobRow {
     /// Its id.
     pub id: u64,
@@ -83,6 +90,8 @@ pub struct JobRow {
     pub array: Option<u64>,
     /// Its index in the array.
     pub index: Option<u64>,
+    /// For a whole array, how far its tasks have got. Their ids follow the array's.
+    pub tasks: Option<Progress>,
     /// CPUs on each node.
     pub cpus: Number,
     /// Its memory limit on each node, in bytes.
@@ -110,7 +119,7 @@ pub struct JobRow {
 }
 
 /// All that is shown of one job or array.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct JobDetail {
     /// What a listing has.
     #[serde(flatten)]
@@ -133,8 +142,6 @@ pub struct JobDetail {
     pub protected: bool,
     /// The jobs that it depends on.
     pub after: Vec<u64>,
-    /// For an array, how far its tasks have got. Their ids follow the array's.
-    pub tasks: Option<Progress>,
     /// Each start, oldest first.
     pub history: Vec<AttemptView>,
     /// Only for its submitter and administrators.
@@ -142,7 +149,7 @@ pub struct JobDetail {
 }
 
 /// By what right a job runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Tenure {
     /// It is within its owner's due.
@@ -169,7 +176,7 @@ pub struct NodeRow {
 }
 
 /// What only a job's submitter and the administrators see.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Private {
     /// The program and its arguments.
     pub command: Vec<String>,
@@ -180,7 +187,7 @@ pub struct Private {
 }
 
 /// One start of a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct AttemptView {
     /// Where.
     pub nodes: Vec<String>,
@@ -194,10 +201,21 @@ pub struct AttemptView {
     pub booked_memory: u64,
     /// The most that it used, in bytes.
     pub peak_memory: Option<u64>,
+    /// The CPU time that it used on all its nodes, once it has ended.
+    pub cpu_s: Option<f64>,
+}
+
+/// What a running job uses, over all its nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Consumption {
+    /// CPU time so far.
+    pub cpu_s: f64,
+    /// Resident memory now, in bytes.
+    pub memory: u64,
 }
 
 /// How many of some jobs are in each state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[expect(missing_docs, reason = "each field is the count of the state of its name")]
 pub struct Progress {
     pub pending: u64,
@@ -208,6 +226,12 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Each state with its count.
+    pub fn by_state(self) -> impl Iterator<Item = (State, u64)> {
+        let Self { pending, running, succeeded, failed, cancelled } = self;
+        State::ALL.into_iter().zip([pending, running, succeeded, failed, cancelled])
+    }
+
     /// How many are over for good.
     pub fn ended(self) -> u64 {
         self.succeeded + self.failed + self.cancelled
@@ -220,7 +244,7 @@ impl Progress {
 }
 
 /// One member of the share tree. Amounts are CPUs, bytes and counts, by resource.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ShareRow {
     /// Names from the root down, joined by `/`.
     pub path: String,
@@ -253,7 +277,7 @@ pub struct ShareRow {
 }
 
 /// One decision of a cycle.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "action", rename_all = "lowercase")]
 pub enum PlanStep {
     /// A job starts.

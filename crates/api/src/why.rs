@@ -1,11 +1,12 @@
 //! The answer to why a job waits. This is also the object that `--json` prints.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::view::{Number, State};
 
 /// All that can be said of a job's wait. Of one that does not wait, only the first four fields are.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Why {
     /// The job, or the task of an array that is next to start. In a dry run, the id that it would get.
     pub job: u64,
@@ -34,7 +35,7 @@ pub struct Why {
 }
 
 /// One thing that keeps a job waiting.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Blocker {
     /// A word for programs.
     pub kind: String,
@@ -43,7 +44,7 @@ pub struct Blocker {
 }
 
 /// When a job starts if nothing more is submitted, and every job runs to its time limit.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Forecast {
     /// In seconds since 1970.
     pub start: f64,
@@ -54,7 +55,7 @@ pub struct Forecast {
 }
 
 /// How a forecast was found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Basis {
     /// The scheduler was run ahead until the job started.

@@ -4,18 +4,22 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use apportion_api::access::{NewToken, TokenRow};
 use apportion_api::administration::{
     Administration, AuditRow, MaintenanceRow, Preview, SetAsideRow, UsageRow,
 };
 use apportion_api::node::LogChunk;
+use apportion_api::overview::Overview;
+use apportion_api::report::{ReportQuery, ReportRow};
 use apportion_api::roster::{Diagnosis, Invitation, NodeStatus};
 use apportion_api::step::{NewStep, StepAddress, StepAnswer, StepCall};
 use apportion_api::why::Why;
 use apportion_api::{
-    Action, Client, CycleAction, JobDetail, JobFilter, JobRow, Listing, NewJob, NodeRow, PlanStep,
-    Progress, Request, Response, Revision, ShareRow, folder,
+    Action, Client, Consumption, CycleAction, JobDetail, JobFilter, JobRow, Listing, NewJob,
+    PlanStep, Progress, Request, Response, Revision, ShareRow, folder,
 };
 use apportion_engine::NodeSpec;
+use apportion_front::policy::node_spec;
 use apportion_notation::document::Document;
 
 use crate::table::say;
@@ -47,7 +51,11 @@ impl Connection {
 
     /// For commands that wait on jobs, which outlive their server.
     pub(crate) fn outlast_restarts(&mut self) {
-        self.client.set_patience(Duration::MAX);
+        self.set_patience(Duration::MAX);
+    }
+
+    pub(crate) fn set_patience(&mut self, patience: Duration) {
+        self.client.set_patience(patience);
     }
 
     pub(crate) fn submit(&mut self, job: NewJob) -> Result<u64> {
@@ -110,24 +118,69 @@ impl Connection {
     }
 
     pub(crate) fn audit(&mut self, most: u32) -> Result<Vec<AuditRow>> {
-        expect!(self, Request::List(Listing::Audit(most)), Response::Audit(rows) => rows)
+        expect!(self, Request::List(Listing::Audit { most, before: None }), Response::Audit(rows) => rows)
     }
 
     /// Hands `visit` one page after another, until it returns false.
     pub(crate) fn jobs(
         &mut self,
         filter: &JobFilter,
+        visit: impl FnMut(&mut Self, Vec<JobRow>) -> Result<bool>,
+    ) -> Result<()> {
+        self.jobs_from(filter, None, visit)
+    }
+
+    /// The same, from an id on.
+    pub(crate) fn jobs_from(
+        &mut self,
+        filter: &JobFilter,
+        mut from: Option<u64>,
         mut visit: impl FnMut(&mut Self, Vec<JobRow>) -> Result<bool>,
     ) -> Result<()> {
-        let mut next = Some(0);
-        while let Some(from) = next {
-            let request = Request::Jobs { filter: filter.clone(), from };
+        loop {
+            let request = Request::Jobs { filter: filter.clone(), from, most: u32::MAX };
             let page: Result<_> =
                 expect!(self, request, Response::Jobs { rows, next } => (rows, next));
-            let (rows, following) = page?;
-            next = if visit(self, rows)? { following } else { None };
+            let (rows, next) = page?;
+            if !visit(self, rows)? || next.is_none() {
+                return Ok(());
+            }
+            from = next;
         }
-        Ok(())
+    }
+
+    /// Only so many, and only if they are soon found.
+    pub(crate) fn first_jobs(&mut self, filter: JobFilter, most: u32) -> Result<Vec<JobRow>> {
+        expect!(self, Request::Jobs { filter, from: None, most }, Response::Jobs { rows, .. } => rows)
+    }
+
+    pub(crate) fn consumption(&mut self, id: u64) -> Result<Option<Consumption>> {
+        expect!(self, Request::Consumption(id), Response::Consumption(it) => it)
+    }
+
+    pub(crate) fn overview(&mut self) -> Result<Overview> {
+        expect!(self, Request::Overview, Response::Overview(it) => *it)
+    }
+
+    pub(crate) fn report(&mut self, query: ReportQuery) -> Result<Vec<ReportRow>> {
+        expect!(self, Request::Report(query), Response::Report(rows) => rows)
+    }
+
+    pub(crate) fn create_token(&mut self, token: NewToken) -> Result<TokenRow> {
+        expect!(self, Request::CreateToken(token), Response::Token(row) => row)
+    }
+
+    pub(crate) fn tokens(&mut self) -> Result<Vec<TokenRow>> {
+        expect!(self, Request::List(Listing::Tokens), Response::Tokens(rows) => rows)
+    }
+
+    pub(crate) fn revoke_token(&mut self, id: String) -> Result<String> {
+        expect!(self, Request::RevokeToken(id), Response::Done(done) => done)
+    }
+
+    /// Returns the dashboard's address.
+    pub(crate) fn sign_in(&mut self, digest: Vec<u8>, for_wall: bool) -> Result<String> {
+        expect!(self, Request::SignIn { digest: digest.into(), for_wall }, Response::SignIn(address) => address)
     }
 
     pub(crate) fn job(&mut self, id: u64) -> Result<JobDetail> {
@@ -166,23 +219,17 @@ impl Connection {
 
     /// The policy's text, and the cluster's nodes.
     pub(crate) fn policy(&mut self) -> Result<(String, Vec<NodeSpec>)> {
-        let spec = |NodeRow { name, capacity, gpu_model, labels }| NodeSpec {
-            name,
-            capacity,
-            gpu_model,
-            labels,
-        };
-        expect!(self, Request::Policy, Response::Policy { text, nodes } => (text, nodes.into_iter().map(spec).collect()))
+        expect!(self, Request::Policy, Response::Policy { text, nodes, .. } => (text, nodes.into_iter().map(node_spec).collect()))
     }
 
     pub(crate) fn apply_policy(
         &mut self,
         Document { name, text }: Document,
     ) -> Result<Vec<String>> {
-        expect!(self, Request::ApplyPolicy { name, text, dry_run: false }, Response::Applied(warnings) => warnings)
+        expect!(self, Request::ApplyPolicy { name, text, replaces: None, dry_run: false }, Response::Applied(warnings) => warnings)
     }
 
     pub(crate) fn preview_policy(&mut self, Document { name, text }: Document) -> Result<Preview> {
-        expect!(self, Request::ApplyPolicy { name, text, dry_run: true }, Response::Preview(preview) => preview)
+        expect!(self, Request::ApplyPolicy { name, text, replaces: None, dry_run: true }, Response::Preview(preview) => preview)
     }
 }

@@ -6,7 +6,6 @@ mod connection;
 mod files;
 mod script;
 mod table;
-mod time;
 mod values;
 
 use std::ffi::OsString;
@@ -20,8 +19,9 @@ use apportion_notation::policy::Orders;
 use clap::{Args, Parser, Subcommand};
 
 use crate::commands::{
-    audit, control, cycle, daemon, demo, doctor, exec, import, jobs, logs, maintenance, nodes,
-    policy, set_aside, shares, show, simulate, state, submit, update, usage, wait, why,
+    audit, control, cycle, daemon, demo, doctor, errand, exec, import, jobs, logs, maintenance,
+    nodes, policy, report, set_aside, shares, show, simulate, state, submit, token, top, update,
+    usage, wait, why,
 };
 use crate::connection::Connection;
 
@@ -85,6 +85,20 @@ enum Command {
     /// Show who holds what, against what they are due
     #[command(after_help = "Example: apportion shares --json")]
     Shares(Format),
+    /// Watch shares, jobs and nodes in the terminal
+    #[command(after_help = "Example: apportion top --every 5s")]
+    Top(top::Top),
+    /// Print a link that signs a browser in to the dashboard as you
+    #[command(after_help = "Examples:\n  apportion web\n  apportion web --wall")]
+    Web(token::Web),
+    /// Report resource-hours, waits and efficiency
+    #[command(
+        after_help = "Examples:\n  apportion report --by user --from 2030-01\n  apportion report --csv > usage.csv"
+    )]
+    Report(report::Report),
+    /// Make, list or revoke tokens for the HTTP API
+    #[command(subcommand, after_help = "Example: apportion token create --name notebook --for 90d")]
+    Token(token::Token),
     /// List the nodes, and why any takes no jobs
     #[command(after_help = "Example: apportion nodes --json")]
     Nodes(Format),
@@ -146,6 +160,9 @@ enum Command {
     /// Be the parent of an agent's jobs. The agent starts this.
     #[command(hide = true)]
     Keeper { folder: PathBuf },
+    /// Replay or import for the HTTP API. The server starts this.
+    #[command(hide = true)]
+    Errand,
 }
 
 #[derive(Debug, Args)]
@@ -197,6 +214,11 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
         Command::Maintenance(command) => maintenance::maintenance(connect()?, command),
         Command::Audit(arguments) => audit::audit(connect()?, &arguments),
         Command::Cycle(command) => cycle::cycle(connect()?, &command),
+        Command::Top(arguments) => top::top(connect()?, &arguments),
+        Command::Web(arguments) => token::web(connect()?, &arguments),
+        Command::Token(command) => token::token(connect()?, command),
+        Command::Report(arguments) => report::report(connect()?, arguments),
+        Command::Errand => errand::errand(connect, orders),
         Command::Demo => demo::demo(),
     }
     .map(|()| ExitCode::SUCCESS)

@@ -28,26 +28,30 @@ pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
 }
 
 /// Columns, each as wide as the widest cell so far. Long listings are written a page at a time.
-pub(crate) struct Table<const COLUMNS: usize> {
-    /// A heading that starts with `>` makes its column right-aligned.
-    headings: [&'static str; COLUMNS],
-    widths: [usize; COLUMNS],
-    rows: Vec<[String; COLUMNS]>,
+pub(crate) struct Table {
+    /// Each column's width, and whether it is right-aligned.
+    columns: Vec<(usize, bool)>,
+    rows: Vec<Vec<String>>,
 }
 
-impl<const COLUMNS: usize> Table<COLUMNS> {
-    /// With every heading empty, there is no row of them.
-    pub(crate) fn new(headings: [&'static str; COLUMNS]) -> Self {
-        let mut table = Self { headings, widths: [0; COLUMNS], rows: Vec::new() };
-        if headings.iter().any(|heading| !heading.is_empty()) {
-            table.push(headings.map(|heading| heading.trim_start_matches('>').to_owned()));
+impl Table {
+    /// A heading that starts with `>` makes its column right-aligned. With every heading empty,
+    /// there is no row of them.
+    pub(crate) fn new(headings: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let headings = headings.into_iter().collect_vec();
+        let headings = || headings.iter().map(AsRef::as_ref);
+        let columns = headings().map(|heading| (0, heading.starts_with('>'))).collect();
+        let mut table = Self { columns, rows: Vec::new() };
+        if headings().any(|heading| !heading.is_empty()) {
+            table.push(headings().map(|heading| heading.trim_start_matches('>').to_owned()));
         }
         table
     }
 
-    pub(crate) fn push(&mut self, row: [String; COLUMNS]) {
-        let row = row.map(|cell| if is_plain(&cell) { cell } else { printable(&cell) });
-        for (width, cell) in self.widths.iter_mut().zip(&row) {
+    pub(crate) fn push(&mut self, row: impl IntoIterator<Item = String>) {
+        let row = row.into_iter().map(|cell| if is_plain(&cell) { cell } else { printable(&cell) });
+        let row = row.collect_vec();
+        for ((width, _), cell) in self.columns.iter_mut().zip(&row) {
             *width = width_of(cell).max(*width);
         }
         self.rows.push(row);
@@ -57,12 +61,12 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
     pub(crate) fn render(&mut self) -> String {
         let mut text = String::new();
         for row in self.rows.drain(..) {
-            for ((cell, heading), width) in row.iter().zip(self.headings).zip(self.widths) {
+            for (cell, &(width, is_right)) in row.iter().zip(&self.columns) {
                 if width == 0 {
                     continue;
                 }
                 let padding = width - width_of(cell);
-                let before = if heading.starts_with('>') { padding } else { 0 };
+                let before = if is_right { padding } else { 0 };
                 text.extend(std::iter::repeat_n(' ', before));
                 text.push_str(cell);
                 text.extend(std::iter::repeat_n(' ', padding - before + 2));

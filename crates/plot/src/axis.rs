@@ -20,9 +20,9 @@ pub enum Unit {
     Seconds,
 }
 
-/// The least of 1, 2, 5, 10, 20 and so on that is at least `least`.
-fn round_step(least: f64) -> f64 {
-    let power = 10_f64.powf(least.log10().floor().max(0.0));
+/// The least of 1, 2, 5, 10, 20 and so on that is at least `least`, from `finest` up.
+fn round_step(least: f64, finest: f64) -> f64 {
+    let power = 10_f64.powf(least.log10().floor().max(finest.log10()));
     [1.0, 2.0, 5.0].into_iter().map(|it| it * power).find(|&it| it >= least).unwrap_or(10.0 * power)
 }
 
@@ -33,12 +33,12 @@ impl Unit {
         let most = values.copied().fold(0.0, f64::max) * (1.0 - 1e-9);
         let least = most / MOST_STEPS;
         let step = match self {
-            Self::Count => round_step(least),
-            Self::Fraction => round_step(least * 100.0) / 100.0,
+            Self::Count => round_step(least, if most > 0.0 && most < 0.9 { 1e-4 } else { 1.0 }),
+            Self::Fraction => round_step(least * 100.0, 1.0) / 100.0,
             Self::Seconds => CLOCK_STEPS
                 .into_iter()
                 .find(|&it| it >= least)
-                .unwrap_or(round_step(least / DAY) * DAY),
+                .unwrap_or(round_step(least / DAY, 1.0) * DAY),
         };
         let steps = (most / step).ceil().max(1.0);
         ((0..=steps as u32).map(|it| f64::from(it) * step).collect(), steps * step)
@@ -46,7 +46,7 @@ impl Unit {
 
     pub(crate) fn show(self, value: f64) -> String {
         match self {
-            Self::Count => show_number(value, 1),
+            Self::Count => show_number(value, if value < 1.0 { 4 } else { 1 }),
             Self::Fraction => show_percent(value),
             Self::Seconds => show_duration(Duration::from_secs_f64(value.round())),
         }

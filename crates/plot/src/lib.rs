@@ -3,12 +3,15 @@
 mod axis;
 
 use itertools::Itertools;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 
 pub use crate::axis::Unit;
 
 /// How many series can be told apart. The last colour is grey, for "the rest".
 pub const COLOURS: usize = 9;
+
+/// How plots and tables look, and the colours of pages, light and dark.
+pub const STYLE: &str = include_str!("style.css");
 
 const WIDTH: f64 = 920.0;
 const HEIGHT: f64 = 200.0;
@@ -24,8 +27,32 @@ const LONGEST_LABEL: usize = 20;
 pub struct Series {
     /// Its name in the legend.
     pub name: String,
+    /// Below [`COLOURS`].
+    pub colour: usize,
     /// One for each period or category.
     pub values: Vec<f64>,
+}
+
+/// The time that a plot covers, in seconds.
+#[derive(Clone, Copy, Debug)]
+pub enum Extent {
+    /// From the start of a run.
+    Lasting(f64),
+    /// Up to the present.
+    Past(f64),
+}
+
+impl Extent {
+    /// How far along the axis each mark is, from 0 to 1, and what it says.
+    fn marks(self) -> impl Iterator<Item = (f64, String)> {
+        let (Self::Lasting(length) | Self::Past(length)) = self;
+        let times = Unit::Seconds.ticks_over([length].iter()).0.into_iter();
+        times.filter(move |&time| time <= length && length > 0.0).map(move |time| match self {
+            Self::Lasting(_) => (time / length, Unit::Seconds.show(time)),
+            Self::Past(_) if time == 0.0 => (1.0, "now".to_owned()),
+            Self::Past(_) => (1.0 - time / length, format!("−{}", Unit::Seconds.show(time))),
+        })
+    }
 }
 
 /// What is to be drawn.
@@ -48,14 +75,31 @@ pub fn page(title: &str, body: &Markup) -> Markup {
             meta name="viewport" content="width=device-width, initial-scale=1";
             meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
             title { (title) }
-            style { (PreEscaped(include_str!("style.css"))) }
-            body { h1 { (title) } (body) }
+            style { (PreEscaped(STYLE)) }
+            body.sheet { h1 { (title) } (body) }
         }
     }
 }
 
-fn class(position: usize) -> String {
-    format!("series{}", position.min(COLOURS - 1))
+/// A heading that starts with `>` makes its column right-aligned.
+pub fn table<Cell: Render>(
+    headings: &[impl AsRef<str>],
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = Cell>>,
+) -> Markup {
+    let headings = || headings.iter().map(AsRef::as_ref);
+    html! {
+        .scroll tabindex="0" { table {
+            thead { tr { @for it in headings() { th.figure[it.starts_with('>')] scope="col" { (it.trim_start_matches('>')) } } } }
+            tbody { @for row in rows {
+                tr { @for (cell, heading) in row.into_iter().zip(headings()) { td.figure[heading.starts_with('>')] { (cell) } } }
+            } }
+        } }
+    }
+}
+
+/// The class that gives an element a series' colour, as `--colour`.
+pub fn class(colour: usize) -> String {
+    format!("series{}", colour.min(COLOURS - 1))
 }
 
 fn rounded(position: f64) -> f64 {
@@ -63,22 +107,22 @@ fn rounded(position: f64) -> f64 {
 }
 
 impl Plot<'_> {
-    /// Each series as a line, over so many seconds.
-    pub fn lines(self, seconds: f64) -> Markup {
-        self.over_time(seconds, self.series.iter().map(|it| it.values.clone()).collect(), false)
+    /// Each series as a line.
+    pub fn lines(self, extent: Extent) -> Markup {
+        self.over_time(extent, self.series.iter().map(|it| it.values.clone()).collect(), false)
     }
 
-    /// Each series on top of the one before, over so many seconds.
-    pub fn stack(self, seconds: f64) -> Markup {
+    /// Each series on top of the one before.
+    pub fn stack(self, extent: Extent) -> Markup {
         let tops = self.series.iter().scan(Vec::new(), |top, series| {
             top.resize(series.values.len(), 0.0);
             top.iter_mut().zip(&series.values).for_each(|(top, value)| *top += value);
             Some(top.clone())
         });
-        self.over_time(seconds, tops.collect(), true)
+        self.over_time(extent, tops.collect(), true)
     }
 
-    fn over_time(self, seconds: f64, heights: Vec<Vec<f64>>, filled: bool) -> Markup {
+    fn over_time(self, extent: Extent, heights: Vec<Vec<f64>>, filled: bool) -> Markup {
         let (ticks, top) = self.unit.ticks_over(heights.iter().flatten());
         let x = |part: f64| rounded(GUTTER + part * (WIDTH - GUTTER - MARGIN));
         let y = |value: f64| rounded(MARGIN / 2.0 + HEIGHT * (1.0 - value / top));
@@ -88,26 +132,23 @@ impl Plot<'_> {
             let steps = values.iter().enumerate();
             steps.map(|(period, &value)| format!("V{}H{}", y(value), end(period))).join("")
         };
-        let times = Unit::Seconds.ticks_over([seconds].iter()).0;
         let body = html! {
             @for &tick in &ticks {
                 line x1=(x(0.0)) x2=(x(1.0)) y1=(y(tick)) y2=(y(tick)) {}
                 text x=(GUTTER - 6.0) y=(y(tick) + 4.0) text-anchor="end" { (self.unit.show(tick)) }
             }
-            @for &time in times.iter().filter(|&&time| time <= seconds && seconds > 0.0) {
-                text x=(x(time / seconds)) y=(y(0.0) + 18.0) text-anchor="middle" {
-                    (Unit::Seconds.show(time))
-                }
+            @for (part, label) in extent.marks() {
+                text x=(x(part)) y=(y(0.0)) dy="1.4em" text-anchor="middle" { (label) }
             }
             @for (position, values) in heights.iter().enumerate().rev() {
                 @let close = if filled { format!("V{}Z", y(0.0)) } else { String::new() };
-                path.(class(position)).area[filled].trace[!filled]
-                    d={ "M" (x(0.0)) " " (y(0.0)) (steps(values)) (close) } {
+                path.(class(self.series[position].colour)).area[filled].trace[!filled]
+                    d={ "M" (x(0.0)) " " (y(values.first().filter(|_| !filled).copied().unwrap_or(0.0))) (steps(values)) (close) } {
                     title { (self.series[position].name) }
                 }
             }
         };
-        self.figure(HEIGHT + 1.5 * MARGIN, &body)
+        self.figure("over-time", HEIGHT + 1.5 * MARGIN, &body)
     }
 
     /// A row for each category, with a bar for each series.
@@ -131,26 +172,26 @@ impl Plot<'_> {
                 @for (position, series) in self.series.iter().enumerate() {
                     @let value = series.values[index];
                     @let y = above + BAR * (position as f64 + 0.5);
-                    rect.(class(position)).area x=(NAMES) y=(y) width=(length(value)) height=(BAR - 1.0) {
+                    rect.(class(series.colour)).area x=(NAMES) y=(y) width=(length(value)) height=(BAR - 1.0) {
                         title { (category) ", " (series.name) }
                     }
                     text x=(NAMES + length(value) + 4.0) y=(y + BAR - 2.0) { (self.unit.show(value)) }
                 }
             }
         };
-        self.figure(bottom + MARGIN, &body)
+        self.figure("bars", bottom + MARGIN, &body)
     }
 
-    fn figure(self, height: f64, body: &Markup) -> Markup {
+    fn figure(self, kind: &str, height: f64, body: &Markup) -> Markup {
         html! {
-            figure {
+            figure.(kind) {
                 figcaption { (self.title) }
                 ul.legend {
-                    @for (position, series) in self.series.iter().enumerate() {
-                        li.(class(position)) { (series.name) }
+                    @for series in self.series {
+                        li.(class(series.colour)) { (series.name) }
                     }
                 }
-                svg viewBox={ "0 0 " (WIDTH) " " (height) } role="img" aria-label=(self.title) { (body) }
+                div { svg viewBox={ "0 0 " (WIDTH) " " (height) } role="img" aria-label=(self.title) { (body) } }
             }
         }
     }

@@ -1,10 +1,11 @@
 //! Who is asking, and what they may do. Nothing that a client says enters into it.
 
 use std::ffi::CString;
+use std::sync::Arc;
 
 use apportion_api::{Credentials, Failure, Voucher};
 use apportion_engine::{Identity, Policy};
-use apportion_store::records::Submission;
+use apportion_store::records::{Submission, Token};
 use apportion_trust::{Presented, peer};
 use itertools::Itertools;
 use nix::unistd::{Group, User, getegid, geteuid, getgrouplist};
@@ -17,6 +18,10 @@ pub(crate) struct Caller {
     pub(crate) voucher: Option<(String, Presented)>,
     /// False if that node is not trusted with whatever powers they have.
     pub(crate) has_powers: bool,
+    /// What they showed, if no kernel vouches for them.
+    pub(crate) token: Option<Arc<Token>>,
+    /// The account of a token's maker, who has no process to take a directory and variables from.
+    pub(crate) account: Option<User>,
 }
 
 impl Caller {
@@ -26,7 +31,14 @@ impl Caller {
         let user = peer::name_of(credentials.uid).unwrap_or_else(|| credentials.uid.to_string());
         let groups =
             group_names([credentials.gid].into_iter().chain(credentials.groups.iter().copied()));
-        Self { credentials, identity: Identity { user, groups }, voucher: None, has_powers: true }
+        Self {
+            credentials,
+            identity: Identity { user, groups },
+            voucher: None,
+            has_powers: true,
+            token: None,
+            account: None,
+        }
     }
 
     /// The same, for someone on another machine. They have only those of their groups there that
@@ -54,6 +66,27 @@ impl Caller {
         Ok(Self::new(Credentials { uid, gid, groups }))
     }
 
+    /// The same, for a token's maker. They have only those of their groups then that they still have.
+    pub(crate) fn bearing(token: Arc<Token>) -> Result<Self, Failure> {
+        let credentials =
+            Credentials { uid: token.uid, gid: token.gid, groups: token.groups.clone() };
+        let voucher =
+            Voucher { node: None, credentials, user: token.account.clone(), is_own: false };
+        let caller = Self::vouched_for(&voucher).map_err(|_| {
+            Failure::Unauthenticated(
+                "the account that made that token is gone, or has changed".to_owned(),
+            )
+        })?;
+        let account = User::from_uid(token.uid.into()).ok().flatten();
+        Ok(Self { has_powers: token.has_powers, token: Some(token), account, ..caller })
+    }
+
+    /// The node that vouches for them, or did when they made their token.
+    pub(crate) fn node(&self) -> Option<&String> {
+        let of_token = || Some(&self.token.as_ref()?.origin.as_ref()?.0);
+        self.voucher.as_ref().map(|it| &it.0).or_else(of_token)
+    }
+
     fn would_be_admin(&self, policy: &Policy) -> bool {
         peer::is_privileged(self.credentials.uid) || self.identity.is_among(&policy.admins)
     }
@@ -65,10 +98,9 @@ impl Caller {
     /// `act` completes "only an administrator may".
     pub(crate) fn check_admin(&self, policy: &Policy, act: &str) -> Result<(), Failure> {
         let refusal = || {
-            let node = self.voucher.as_ref().filter(|_| self.would_be_admin(policy));
-            let hint = node.map(|(node, _)| {
-                format!(", and {node} is not trusted with an administrator's powers")
-            });
+            let node = self.node().filter(|_| self.would_be_admin(policy));
+            let hint = node
+                .map(|node| format!(", and {node} is not trusted with an administrator's powers"));
             Failure::Forbidden(format!(
                 "only an administrator may {act}{}",
                 hint.unwrap_or_default()

@@ -1,38 +1,24 @@
 //! One connection: whose it is, what it is for, and the agent's side of it.
 
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use apportion_api::frame::Link;
 use apportion_api::node::{Arrival, BEAT_PERIOD, FromAgent, LONGEST_SILENCE, Refusal, ToAgent};
 use apportion_api::{Credentials, Failure, Hello, Role, VERSION, Voucher};
-use apportion_store::{Location, Reader};
 use apportion_trust::{Presented, peer};
 use rustix::process::geteuid;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 
 use crate::caller::Caller;
-use crate::handle::Handle;
 use crate::scheduler::ConnectionId;
 use crate::session::Session;
+use crate::shared::Shared;
 
 /// How long a peer across the network has to say what it wants.
 pub(crate) const LONGEST_GREETING: Duration = Duration::from_secs(10);
-
-/// What all connections share.
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub(crate) scheduler: Handle,
-    pub(crate) store: Location,
-    pub(crate) personal: bool,
-    pub(crate) idle_readers: Mutex<Vec<Reader>>,
-    /// Held while a copy of the engine is in use.
-    pub(crate) stage: Arc<tokio::sync::Mutex<()>>,
-    /// Clients are answered once this is true.
-    pub(crate) ready: watch::Sender<bool>,
-}
 
 /// An error of this kind is logged. Any other is nearly always that the peer has gone.
 fn refused(cause: impl ToString) -> io::Error {

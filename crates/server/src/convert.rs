@@ -15,7 +15,7 @@ use apportion_engine::{
     Owner, Request, Role, Share, Step, Submission, Time, UsageSnapshot, Windows, names,
 };
 use apportion_notation::label;
-use apportion_store::records;
+use apportion_store::{Account, records};
 
 /// A hundred years.
 pub(crate) const LONGEST_MS: u64 = 100 * 366 * 24 * 60 * 60 * 1000;
@@ -46,6 +46,10 @@ pub(crate) fn request(job: &records::Job) -> Request {
         time_limit: job.time_limit_ms.map(Duration::from_millis),
         protected: job.protect,
     }
+}
+
+pub(crate) fn account(job: &records::Job) -> Account {
+    Account { queue: job.queue.clone(), user: job.user.clone() }
 }
 
 pub(crate) fn owner(job: &records::Job) -> Owner {
@@ -170,7 +174,7 @@ pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
     UsageSnapshot { at: Time::from_millis(at), fading, capacity, coverage, members, tags }
 }
 
-fn number(resource: &str, amount: f64) -> Number {
+pub(crate) fn number(resource: &str, amount: f64) -> Number {
     Number(if names::whole_of(resource) == names::CPU {
         amount / MILLICPUS_PER_CPU as f64
     } else {
@@ -256,4 +260,9 @@ pub(crate) fn log_path(
         if attempt.is_some_and(|it| it.relocated) { &[] } else { &command.directory[..] };
     let directory = Path::new(OsStr::from_bytes(directory));
     directory.join(OsStr::from_bytes(&name)).into_os_string().into_vec()
+}
+
+/// Of a policy's text.
+pub(crate) fn revision_of(text: &str) -> String {
+    hex::encode(&apportion_trust::digest(text.as_bytes())[..8])
 }

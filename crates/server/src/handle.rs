@@ -20,20 +20,24 @@ pub(crate) struct Handle {
     calls: mpsc::Sender<Call>,
     /// Ticks whenever a job's state may have changed.
     pub(crate) changes: watch::Receiver<()>,
+    pub(crate) is_writable: watch::Receiver<bool>,
 }
 
 pub(crate) struct Inbox {
     calls: mpsc::Receiver<Call>,
     changes: watch::Sender<()>,
+    is_writable: watch::Sender<bool>,
 }
 
 pub(crate) fn channel() -> (Handle, Inbox) {
     let (calls, called) = mpsc::channel(BATCH);
     let (changed, changes) = watch::channel(());
-    (Handle { calls, changes }, Inbox { calls: called, changes: changed })
+    let writable = watch::Sender::new(true);
+    let handle = Handle { calls, changes, is_writable: writable.subscribe() };
+    (handle, Inbox { calls: called, changes: changed, is_writable: writable })
 }
 
-fn stopping() -> Failure {
+pub(crate) fn stopping() -> Failure {
     Failure::Unreachable("the server is stopping".to_owned())
 }
 
@@ -105,6 +109,7 @@ impl Inbox {
                 }
                 Err(error) => return error,
             };
+            self.is_writable.send_replace(scheduler.check_writable().is_ok());
             replies.into_iter().for_each(|reply| reply(failure.as_ref()));
         }
     }

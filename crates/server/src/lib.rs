@@ -4,21 +4,35 @@
 //! one cycle, commits once, and only then lets answers and launches out. Listings read the store
 //! on other threads.
 
+mod calendar;
 mod caller;
 mod clock;
 mod connection;
 mod convert;
+mod entrance;
+mod events;
 mod handle;
+mod keyring;
 mod listing;
 mod network;
+mod ration;
 mod rehearsal;
+mod report;
+mod retention;
+mod samples;
 mod scheduler;
+mod search;
 mod server;
 mod session;
+mod shared;
 #[cfg(test)]
 mod simulation;
 mod wording;
 
 pub use convert::{numbers, share_row};
+pub use entrance::Entrance;
+pub use ration::Ration;
+pub use retention::Retention;
 pub use scheduler::{Bulletin, Event, Settings, check_node_name};
 pub use server::{Options, Server};
+pub use session::Session;

@@ -1,9 +1,7 @@
 //! Views of jobs, read from the store. Only the reason for a wait comes from the engine, later.
 
 use apportion_api::node::LogFile;
-use apportion_api::{
-    AttemptView, Failure, JobDetail, JobFilter, JobRow, Number, Private, Progress, State,
-};
+use apportion_api::{AttemptView, Failure, JobDetail, JobRow, Number, Private, Progress, State};
 use apportion_engine::MILLICPUS_PER_CPU;
 use apportion_store::Reader;
 use apportion_store::records::{Attempt, Counts, Course, Ending, Submission, Verdict};
@@ -11,9 +9,6 @@ use apportion_store::records::{Attempt, Counts, Course, Ending, Submission, Verd
 use crate::convert::{self, log_path, seconds};
 use crate::scheduler::Fault;
 use crate::wording;
-
-/// How many jobs one page looks at.
-const PAGE: u32 = 2000;
 
 /// Who is looking.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +18,9 @@ pub(crate) struct Viewer {
 }
 
 impl Viewer {
+    /// No process can have this uid.
+    pub(crate) const ANYONE: Self = Self { uid: u32::MAX, admin: false };
+
     fn may_see_inside(self, submission: &Submission) -> bool {
         self.admin || self.uid == submission.uid
     }
@@ -36,7 +34,7 @@ fn node_names(attempt: &Attempt) -> Vec<String> {
     attempt.nodes.iter().map(|(name, _)| name.clone()).collect()
 }
 
-fn state(course: &Course, id: u64) -> State {
+pub(crate) fn state(course: &Course, id: u64) -> State {
     match course.verdict_of(id) {
         Some(Verdict::Succeeded) => State::Succeeded,
         Some(Verdict::Failed) => State::Failed,
@@ -50,6 +48,7 @@ pub(crate) fn row(submission: &Submission, id: u64, course: &Course, viewer: Vie
     let private = viewer.may_see_inside(submission);
     let (state, attempts, cancellation) =
         (state(course, id), course.attempts_of(id), course.cancellation_of(id));
+    let tasks = (submission.is_array() && id == submission.id).then(|| tally(submission));
     let last = attempts.last().filter(|_| state != State::Pending && cancellation.is_none());
     let job = last.map_or(&submission.job, |attempt| submission.job.during(attempt));
     let end = last.and_then(|attempt| attempt.end.as_ref());
@@ -70,12 +69,13 @@ pub(crate) fn row(submission: &Submission, id: u64, course: &Course, viewer: Vie
         group: job.group.clone(),
         queue: job.queue.clone(),
         app: job.app.clone(),
-        state,
+        state: tasks.map_or(state, state_of_array),
         attempts: attempts.len() as u32,
         reason: cancellation.map(wording::cancellation).or(outcome),
         exit_code: end.and_then(|end| end.exit_code),
         array: submission.is_array().then_some(submission.id),
         index: submission.index(id),
+        tasks,
         cpus: Number(job.millicpus as f64 / MILLICPUS_PER_CPU as f64),
         memory: job.memory,
         gpus: job.gpus,
@@ -89,37 +89,6 @@ pub(crate) fn row(submission: &Submission, id: u64, course: &Course, viewer: Vie
         started: last.map(|attempt| seconds(attempt.started)),
         ended: cancellation.map(|it| it.at).or(end.map(|end| end.at)).map(seconds),
     }
-}
-
-/// The rows at or after `from`, and where the next page starts.
-pub(crate) fn page(
-    store: &Reader,
-    filter: &JobFilter,
-    from: u64,
-    viewer: Viewer,
-) -> Result<(Vec<JobRow>, Option<u64>), Fault> {
-    let submissions = match filter.id {
-        Some(id) => vec![find(store, id)?],
-        None => store.submissions(from, filter.ended, PAGE)?,
-    };
-    let (mut rows, mut budget) = (Vec::new(), u64::from(PAGE));
-    for submission in &submissions {
-        let (first, last) = submission.select(filter.id.unwrap_or(submission.id)).into_inner();
-        let first = first.max(from);
-        if first > last || filter.user.as_ref().is_some_and(|user| *user != submission.job.user) {
-            continue;
-        }
-        let jobs = first..=last.min(first + budget - 1);
-        let course = store.course(jobs.clone())?;
-        let wanted = jobs.clone().filter(|&id| filter.ended || !state(&course, id).has_ended());
-        rows.extend(wanted.map(|id| row(submission, id, &course, viewer)));
-        budget -= jobs.end() - first + 1;
-        if budget == 0 {
-            return Ok((rows, Some(jobs.end() + 1)));
-        }
-    }
-    let last = submissions.last().filter(|_| submissions.len() == PAGE as usize);
-    Ok((rows, last.map(|submission| submission.tasks.end() + 1)))
 }
 
 pub(crate) fn tally(submission: &Submission) -> Progress {
@@ -177,10 +146,8 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
     let (course, inside) = (store.course(id..=id)?, viewer.may_see_inside(&submission));
     let last = course.attempts_of(id).last().filter(|_| state(&course, id) != State::Pending);
     let job = last.map_or(&submission.job, |attempt| submission.job.during(attempt));
-    let whole_array = submission.is_array() && id == submission.id;
-    let tasks = whole_array.then(|| progress(store, &[id])).transpose()?;
-    let mut row = row(&submission, id, &course, viewer);
-    row.state = tasks.map_or(row.state, state_of_array);
+    let row = row(&submission, id, &course, viewer);
+    let whole_array = row.tasks.is_some();
 
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let private =
@@ -196,6 +163,7 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
         outcome: wording::outcome(attempt, submission.job.during(attempt), inside),
         booked_memory: attempt.booked_memory,
         peak_memory: attempt.end.as_ref().and_then(|end| end.peak_memory),
+        cpu_s: attempt.end.as_ref().and_then(|end| end.cpu_ms).map(seconds),
     };
     Ok(JobDetail {
         row,
@@ -208,7 +176,6 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
         priority: job.priority,
         protected: job.protect,
         after: job.after.clone(),
-        tasks,
         history: course.attempts_of(id).iter().map(view).collect(),
         private,
     })

@@ -13,7 +13,8 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use crate::connection::{self, LONGEST_GREETING, Shared};
+use crate::connection::{self, LONGEST_GREETING};
+use crate::shared::Shared;
 
 /// Enough for a whole cluster to come back at once.
 const BACKLOG: u32 = 8192;

@@ -21,10 +21,12 @@ use tokio::task::spawn_blocking;
 
 use crate::caller::Caller;
 use crate::clock::{Clock, Reading};
-use crate::connection::{self, Shared};
+use crate::connection;
+use crate::entrance::Entrance;
 use crate::handle::{self, Handle};
-use crate::network;
 use crate::scheduler::{Scheduler, Settings};
+use crate::shared::Shared;
+use crate::{network, retention};
 
 /// How often a standby tries for the store.
 const STANDBY_PERIOD: Duration = Duration::from_millis(500);
@@ -41,6 +43,8 @@ pub struct Options {
     pub store: Location,
     /// Where it listens for other machines, and the addresses by which they can reach that.
     pub network: Option<(SocketAddr, Vec<String>)>,
+    /// The address of the dashboard that is served beside it.
+    pub web: Option<String>,
     /// An agent is about to join, so clients wait for that and see the cluster whole.
     pub expects_agent: bool,
     /// The rest.
@@ -58,6 +62,8 @@ pub struct Server {
     options: Options,
     /// With none, another server leads.
     scheduler: Option<Scheduler>,
+    /// What the [`Entrance`] leads to.
+    leader: watch::Sender<Option<Arc<Shared>>>,
     _lock: File,
 }
 
@@ -86,7 +92,12 @@ impl Server {
         let scheduler = take_store(&options)?
             .inspect_err(|cause| tracing::info!("standing by: {cause:#}"))
             .ok();
-        Ok(Self { options, scheduler, _lock: lock })
+        Ok(Self { options, scheduler, leader: watch::Sender::new(None), _lock: lock })
+    }
+
+    /// For a front end in this process.
+    pub fn entrance(&self) -> Entrance {
+        Entrance(self.leader.subscribe())
     }
 
     /// Whether another server leads.
@@ -145,7 +156,10 @@ impl Server {
                     tracing::info!("this server now leads");
                 }
                 let scheduler = self.scheduler.as_mut().expect("it has just been made");
-                match lead(options, scheduler, listener, servers.subscribe()).await {
+                let ended =
+                    lead(options, scheduler, listener, servers.subscribe(), &self.leader).await;
+                self.leader.send_replace(None);
+                match ended {
                     Err(error) if options.store.is_shared() && is_deposed(&error) => {
                         tracing::warn!("standing by: {error:#}");
                         self.scheduler = None;
@@ -254,16 +268,12 @@ async fn lead(
     scheduler: &mut Scheduler,
     listener: &UnixListener,
     surveys: watch::Receiver<Option<Survey>>,
+    leader: &watch::Sender<Option<Arc<Shared>>>,
 ) -> anyhow::Result<Infallible> {
     let (handle, inbox) = handle::channel();
-    let shared = Arc::new(Shared {
-        scheduler: handle.clone(),
-        store: options.store.clone(),
-        personal: options.settings.personal,
-        idle_readers: Default::default(),
-        stage: Default::default(),
-        ready: watch::Sender::new(!options.expects_agent),
-    });
+    let shared = Arc::new(Shared::new(handle.clone(), scheduler.keyring()?, options));
+    leader.send_replace(Some(Arc::clone(&shared)));
+    let retention = retention::keep_to(options.settings.retention, Arc::clone(&shared));
     let own = options.addresses();
     scheduler.set_servers(merge(own, surveys.borrow().as_ref()));
     let bind = |(address, _): &(SocketAddr, _)| {
@@ -284,6 +294,7 @@ async fn lead(
     tokio::select! {
         error = inbox.serve(scheduler) => Err(error),
         never = local => match never {},
+        never = retention => match never {},
         never = remote => match never {},
         never = pass_on_surveys(own, surveys, handle) => match never {},
     }

@@ -16,6 +16,7 @@ use crate::{Error, Location, Reader, Result, now};
 /// More ids than a cluster gives out after a backup: so many, and so many for each second.
 const IDS_SKIPPED: u64 = 10_000_000;
 const IDS_SKIPPED_PER_SECOND: u64 = 1000;
+const EVENTS_PER_ID: u64 = 10;
 const ROUND_NUMBER: u64 = 1_000_000;
 
 /// Copies a store as it is at one moment, while a server may be running, to a new SQLite file that
@@ -47,7 +48,7 @@ pub fn backup(from: &Location, to: &Path) -> Result<()> {
 }
 
 /// Fills an empty store from a backup, wholly or not at all. Job ids skip any that may have been
-/// given out since the backup. Invitations and the servers' addresses are forgotten.
+/// given out since the backup. Invitations, tokens, events and the servers' addresses are forgotten.
 pub fn restore(backup: &Path, to: &Location) -> Result<Restoration> {
     let source = existing(&Location::file(backup), Access::Read)?;
     source.check()?;
@@ -63,6 +64,12 @@ pub fn restore(backup: &Path, to: &Location) -> Result<Restoration> {
         database.write("DELETE FROM addresses", &[])?;
         // One that was used up or withdrawn since the backup must not come back.
         database.write("DELETE FROM settings WHERE name = 'invitations'", &[])?;
+        database.write("DELETE FROM tokens", &[])?;
+        // So that whoever followed events since the backup is told of a gap.
+        let (gap, nothing) =
+            (source.last_event()? + EVENTS_PER_ID * first_id, Value::record(&[0; 0]));
+        database.write("DELETE FROM events", &[])?;
+        database.write("INSERT INTO events VALUES (?1, ?2)", values![gap, nothing])?;
         database.write(SET, values!["restoration", Value::record(&Some(restoration))])?;
         let epoch = now().max(header.epoch.max(target.header()?.epoch) + 1);
         target.set_header(&Header { epoch, first_id, backed_up: None, moved_to: None })

@@ -7,9 +7,11 @@ use std::ops::RangeInclusive;
 use roaring::RoaringBitmap;
 use sha2::{Digest, Sha256};
 
+use crate::history::OpenTotals;
 use crate::reader::numbered;
 use crate::records::{Attempt, Cancellation, Command, Job, Secrets, Submission, Verdict};
 use crate::row::{Row, Value, values};
+use crate::search::Entry;
 use crate::{Error, Result, Store};
 
 /// How many neighbouring jobs are asked about at once.
@@ -27,6 +29,7 @@ pub(crate) struct Known {
     started: BTreeMap<u64, RoaringBitmap>,
     /// By array, how many tasks have yet to end.
     unfinished: BTreeMap<u64, u64>,
+    pub(crate) totals: OpenTotals,
 }
 
 impl Store {
@@ -44,12 +47,16 @@ impl Store {
             let submission = numbered(id, uid, job);
             let last = *submission.tasks.end();
             store.known.next_id = Some(last + 1);
+            let Entry { owner, queue, public, private } = Entry::of(&submission.job);
             store.write(
-                "INSERT INTO submissions (id, last, uid, key, record) VALUES (?1, ?2, ?3, ?4, ?5)",
-                values![id, last, uid, key, Value::record(&submission.job)],
+                "INSERT INTO submissions
+                     (id, last, uid, key, owner, queue, public_words, private_words)
+                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
+                values![id, last, uid, key, owner, queue, &*public, &*private],
             )?;
-            let sql = "INSERT INTO commands VALUES (?1, ?2)";
-            store.write(sql, values![id, Value::record(command)])?;
+            let sql = "INSERT INTO records VALUES (?1, ?2, ?3)";
+            store
+                .write(sql, values![id, Value::record(&submission.job), Value::record(command)])?;
             let digest = store.put_environment(id, &secrets.environment)?;
             store.write(
                 "INSERT INTO live
@@ -75,7 +82,13 @@ impl Store {
 
     /// Replaces what a submission asks for.
     pub fn update(&mut self, submission: &Submission) -> Result<()> {
-        let sql = "UPDATE submissions SET record = ?2 WHERE id = ?1";
+        let Entry { owner, queue, public, private } = Entry::of(&submission.job);
+        self.write(
+            "UPDATE submissions SET owner = ?2, queue = ?3, public_words = ?4, private_words = ?5
+             WHERE id = ?1",
+            values![submission.id, owner, queue, &*public, &*private],
+        )?;
+        let sql = "UPDATE records SET job = ?2 WHERE submission = ?1";
         self.write(sql, values![submission.id, Value::record(&submission.job)])
     }
 
@@ -129,7 +142,7 @@ impl Store {
             let sql = "UPDATE attempts SET record = ?3 WHERE job = ?1 AND number = ?2";
             store.write(sql, values![job, number, Value::record(attempt)])?;
             match &attempt.end {
-                Some(end) => store.count(submission, job..=job, end.ending.verdict(), 1),
+                Some(end) => store.count(submission, job..=job, end.ending.verdict(), 1, end.at),
                 None => Ok(()),
             }
         })
@@ -145,7 +158,7 @@ impl Store {
         self.change(|store| {
             let sql = "INSERT INTO cancellations VALUES (?1, ?2, ?3)";
             store.write(sql, values![*jobs.end(), *jobs.start(), Value::record(record)])?;
-            store.count(submission, jobs, Verdict::Cancelled, 0)
+            store.count(submission, jobs, Verdict::Cancelled, 0, record.at)
         })
     }
 
@@ -155,6 +168,7 @@ impl Store {
         jobs: RangeInclusive<u64>,
         verdict: Verdict,
         were_running: u64,
+        at: u64,
     ) -> Result<()> {
         let count = jobs.end() - jobs.start() + 1;
         // Only a job that is not an array has its submission's id.
@@ -165,8 +179,8 @@ impl Store {
                 .map(|counted| if counted == verdict { count } else { 0 });
         self.write(
             "UPDATE submissions SET running = running - ?2, succeeded = succeeded + ?3,
-                 failed = failed + ?4, cancelled = cancelled + ?5 WHERE id = ?1",
-            values![submission, were_running, succeeded, failed, cancelled],
+                 failed = failed + ?4, cancelled = cancelled + ?5, ended = ?6 WHERE id = ?1",
+            values![submission, were_running, succeeded, failed, cancelled, is_last.then_some(at)],
         )?;
         if is_last { self.erase_secrets(submission) } else { Ok(()) }
     }

@@ -9,12 +9,16 @@
 mod copy;
 mod database;
 mod error;
+mod events;
+mod history;
 mod jobs;
 mod location;
 mod reader;
 pub mod records;
+mod retention;
 mod row;
 mod schema;
+mod search;
 mod servers;
 mod tables;
 mod writer;
@@ -23,8 +27,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use copy::{backup, restore, transfer};
 pub use error::{Error, Result};
+pub use history::Account;
 pub use location::Location;
 pub use reader::Reader;
+pub use retention::Ended;
+pub use search::{Search, Stage};
 pub use servers::announce;
 pub use writer::Store;
 

@@ -9,7 +9,7 @@ use serde_bytes::ByteBuf;
 use crate::database::{Access, Database, Transaction};
 use crate::records::{
     Act, Amendments, Command, Counts, Course, Invitation, Job, Node, Restoration, Secrets,
-    Submission, Usage,
+    Submission, Token, Usage,
 };
 use crate::row::{Row, Value, values};
 use crate::{Error, Location, Result};
@@ -20,13 +20,19 @@ pub struct Reader {
     pub(crate) database: Box<dyn Database>,
 }
 
+/// A record that is missing is then reported, where an inner join would hide its job.
 macro_rules! select_submissions {
     ($rest:literal) => {
-        concat!("SELECT id, last, uid, record, running, succeeded, failed, cancelled ", $rest)
+        concat!(
+            "SELECT id, last, uid, job, running, succeeded, failed, cancelled
+             FROM submissions LEFT JOIN records ON records.submission = id ",
+            $rest
+        )
     };
 }
+pub(crate) use select_submissions;
 
-fn submission(row: Row) -> Result<Submission> {
+pub(crate) fn submission(row: Row) -> Result<Submission> {
     let (id, last) = (row.number(0)?, row.number(1)?);
     let counts = Counts {
         running: row.number(4)?,
@@ -102,7 +108,7 @@ impl Reader {
 
     /// The submission that has this id, or has a task with it.
     pub fn submission(&self, id: u64) -> Result<Option<Submission>> {
-        let sql = select_submissions!("FROM submissions WHERE id <= ?1 ORDER BY id DESC LIMIT 1");
+        let sql = select_submissions!("WHERE id <= ?1 ORDER BY id DESC LIMIT 1");
         Ok(self.one(sql, values![id], submission)?.filter(|it| id <= *it.tasks.end()))
     }
 
@@ -116,10 +122,10 @@ impl Reader {
     pub fn submissions(&self, from: u64, ended: bool, most: u32) -> Result<Vec<Submission>> {
         let start = self.submission(from)?.map_or(from, |submission| submission.id);
         let sql = if ended {
-            select_submissions!("FROM submissions WHERE id >= ?1 ORDER BY id LIMIT ?2")
+            select_submissions!("WHERE id >= ?1 ORDER BY id LIMIT ?2")
         } else {
             select_submissions!(
-                "FROM submissions WHERE id IN
+                "WHERE id IN
                      (SELECT submission FROM live WHERE submission >= ?1 ORDER BY submission LIMIT ?2)
                  ORDER BY id"
             )
@@ -135,7 +141,7 @@ impl Reader {
 
     /// What a submission runs.
     pub fn command(&self, submission: u64) -> Result<Command> {
-        let sql = "SELECT submission, record FROM commands WHERE submission = ?1";
+        let sql = "SELECT submission, command FROM records WHERE submission = ?1";
         self.one(sql, values![submission], |row| row.record(1))?.ok_or(Error::Missing)
     }
 
@@ -195,10 +201,12 @@ impl Reader {
         Ok(self.setting("amendments")?.unwrap_or_default())
     }
 
-    /// Up to `most` of the latest things that administrators did, with their numbers, oldest first.
-    pub fn acts(&self, most: u32) -> Result<Vec<(u64, Act)>> {
-        let sql = "SELECT id, record FROM acts ORDER BY id DESC LIMIT ?1";
-        let mut acts = self.all(sql, values![most], |row| Ok((row.number(0)?, row.record(1)?)))?;
+    /// Up to `most` of the latest things that administrators did before the one with this number,
+    /// with their own numbers, oldest first.
+    pub fn acts(&self, before: u64, most: u32) -> Result<Vec<(u64, Act)>> {
+        let sql = "SELECT id, record FROM acts WHERE id < ?1 ORDER BY id DESC LIMIT ?2";
+        let mut acts =
+            self.all(sql, values![before, most], |row| Ok((row.number(0)?, row.record(1)?)))?;
         acts.reverse();
         Ok(acts)
     }
@@ -242,6 +250,11 @@ impl Reader {
         Ok(self.setting("invitations")?.unwrap_or_default())
     }
 
+    /// Every token that has not been revoked.
+    pub fn tokens(&self) -> Result<Vec<Token>> {
+        self.all("SELECT id, record FROM tokens ORDER BY id", &[], |row| row.record(1))
+    }
+
     /// Present from a restore until the state has been squared with the nodes.
     pub fn restoration(&self) -> Result<Option<Restoration>> {
         Ok(self.setting("restoration")?.flatten())
@@ -252,7 +265,7 @@ impl Reader {
         self.setting("usage")
     }
 
-    fn setting<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+    pub(crate) fn setting<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         self.one("SELECT name, value FROM settings WHERE name = ?1", values![name], |row| {
             row.record(1)
         })

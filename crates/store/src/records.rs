@@ -166,6 +166,8 @@ pub struct End {
     /// The exit code, or 128 plus the signal.
     pub exit_code: Option<i32>,
     pub peak_memory: Option<u64>,
+    /// Over all its nodes.
+    pub cpu_ms: Option<u64>,
     pub opened_log: bool,
 }
 
@@ -417,4 +419,93 @@ pub struct Restoration {
     pub backed_up: u64,
     /// The lowest id that is surely new.
     pub first_id: u64,
+}
+
+/// What lets a program act as a user.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Token {
+    pub id: String,
+    /// Of its secret.
+    pub digest: ByteBuf,
+    pub name: String,
+    /// The name of the account, if it has one.
+    pub account: Option<String>,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub has_powers: bool,
+    /// The node that vouched for its maker, and that node's enrolment.
+    pub origin: Option<(String, [u8; 16])>,
+    /// The token with which it was made.
+    pub parent: Option<String>,
+    pub read_only: bool,
+    pub made: u64,
+    pub expires: Option<u64>,
+}
+
+/// One user's work in one queue on one day. Amounts are the engine's, times seconds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Totals {
+    pub held: BTreeMap<String, f64>,
+    /// Of the attempts whose use was measured: what they were booked, and what they used.
+    pub cpu: (f64, f64),
+    /// The same, at their peak.
+    pub memory: (f64, f64),
+    /// The CPUs held by attempts that had to run again.
+    pub lost: f64,
+    /// First starts, and the waits for them.
+    pub started: u64,
+    pub waited: f64,
+    pub longest_wait: f64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+    pub evictions: u64,
+}
+
+/// Shares of the cluster, each times the part of a period for which it lasted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    /// Held and due, by path. A queue's ends with a slash.
+    pub members: BTreeMap<String, (f32, f32)>,
+    /// Held, by resource.
+    pub resources: BTreeMap<String, f32>,
+}
+
+/// Something that happened, and when.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event(pub u64, pub Happening);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Happening {
+    /// To so many jobs from this id, of this user.
+    Jobs(Change, u64, u64, String),
+    /// To this node, in these words.
+    Node(String, String),
+    /// This administrator did this.
+    Act(String, String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    Submitted,
+    Updated,
+    Held,
+    Released,
+    Started,
+    Evicting,
+    Requeued,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+/// A job was told to make way for another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Eviction {
+    pub at: u64,
+    pub job: u64,
+    pub user: String,
+    pub started: u64,
+    pub claimant: u64,
 }

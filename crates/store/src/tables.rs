@@ -15,16 +15,20 @@ pub(crate) struct Table {
 }
 
 /// The cluster's state: every table but `server` and `addresses`, which are about the store itself.
-pub(crate) const STATE: [Table; 9] = [
+pub(crate) const STATE: [Table; 13] = [
     Table { name: "settings", key: &["name"], sealed: &[1] },
     Table { name: "nodes", key: &["name"], sealed: &[1] },
-    Table { name: "submissions", key: &["id"], sealed: &[4] },
-    Table { name: "commands", key: &["submission"], sealed: &[1] },
+    Table { name: "submissions", key: &["id"], sealed: &[] },
+    Table { name: "records", key: &["submission"], sealed: &[1, 2] },
     Table { name: "live", key: &["submission"], sealed: &[2, 3] },
     Table { name: "environments", key: &["id"], sealed: &[2] },
     Table { name: "attempts", key: &["job", "number"], sealed: &[2] },
     Table { name: "cancellations", key: &["last"], sealed: &[2] },
     Table { name: "acts", key: &["id"], sealed: &[2] },
+    Table { name: "totals", key: &["day", "queue", "owner"], sealed: &[3] },
+    Table { name: "samples", key: &["length", "start"], sealed: &[2] },
+    Table { name: "events", key: &["last"], sealed: &[1] },
+    Table { name: "tokens", key: &["id"], sealed: &[1] },
 ];
 
 pub(crate) const ADDRESSES: Table = Table { name: "addresses", key: &["address"], sealed: &[] };

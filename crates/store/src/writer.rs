@@ -9,7 +9,7 @@ use serde_bytes::Bytes;
 use crate::database::Transaction;
 use crate::jobs::Known;
 use crate::reader::Reader;
-use crate::records::{Act, Amendments, Invitation, Node, Restoration, Usage};
+use crate::records::{Act, Amendments, Invitation, Node, Restoration, Token, Usage};
 use crate::row::{Value, values};
 use crate::{Error, Location, Result, now};
 
@@ -146,6 +146,7 @@ impl Store {
             return Ok(false);
         }
         let committed = self.change(|store| {
+            store.write_totals()?;
             store.injected_fault()?;
             store.database.commit()?;
             store.batch.set(Batch::Empty);
@@ -198,6 +199,17 @@ impl Store {
         self.set("invitations", &invitations)
     }
 
+    /// Adds a token.
+    pub fn add_token(&mut self, token: &Token) -> Result<()> {
+        let sql = "INSERT INTO tokens VALUES (?1, ?2) ON CONFLICT (id) DO NOTHING";
+        self.write(sql, values![token.id.as_str(), Value::record(token)])
+    }
+
+    /// Removes one.
+    pub fn remove_token(&mut self, id: &str) -> Result<()> {
+        self.write("DELETE FROM tokens WHERE id = ?1", values![id])
+    }
+
     /// Records that a restored state is, or is no longer, unsettled.
     pub fn set_restoration(&mut self, restoration: Option<Restoration>) -> Result<()> {
         self.set("restoration", &restoration)
@@ -208,7 +220,7 @@ impl Store {
         self.set("usage", usage)
     }
 
-    fn set(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
+    pub(crate) fn set(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
         self.write(SET, values![name, Value::record(value)])
     }
 

@@ -7,15 +7,25 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, PKCS_ED25519,
     PublicKeyData, SignatureAlgorithm,
 };
-use rustls::RootCertStore;
 use rustls::crypto::{CryptoProvider, ring};
-use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
+use rustls::{RootCertStore, ServerConfig};
 
 pub(crate) const PUBLIC_KEY_BYTES: usize = 32;
 
 #[expect(deprecated, reason = "the provider with post-quantum key exchange takes minutes to build")]
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
+}
+
+/// TLS for browsers and other programs, with a certificate of the site's own.
+pub fn public_server(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> Result<ServerConfig, rustls::Error> {
+    let versions =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    versions?.with_no_client_auth().with_single_cert(chain, key)
 }
 
 /// Bytes that nobody can guess.

@@ -14,8 +14,8 @@ mod token;
 
 pub use authority::{Acceptor, Authority, Presented};
 pub use dial::Dialler;
-pub use keys::{Key, random};
-pub use token::{Token, digest};
+pub use keys::{Key, public_server, random};
+pub use token::{Token, digest, secret};
 
 /// The name in every server's certificate. Its address plays no part, so it can move.
 const SERVER_NAME: &str = "server.apportion";

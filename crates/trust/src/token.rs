@@ -18,6 +18,11 @@ pub struct Token {
     pub secret: [u8; SECRET_BYTES],
 }
 
+/// The secret of a user's token. Its prefix lets a scanner know one that has leaked.
+pub fn secret() -> String {
+    format!("apportion_{}", hex::encode(crate::random::<24>()))
+}
+
 /// SHA-256.
 pub fn digest(secret: &[u8]) -> Vec<u8> {
     Sha256::digest(secret).to_vec()

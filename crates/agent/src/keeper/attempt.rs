@@ -1,5 +1,6 @@
 //! One attempt, from its launch until nothing of it is left.
 
+use apportion_api::Consumption;
 use apportion_api::keeper::{Exit, Launch, Status, StopCause};
 use rustix::process::{Pid, Signal};
 
@@ -37,6 +38,10 @@ pub(super) struct Attempt {
     /// Its other processes that are our own children: steps, and with no cgroup, orphans.
     pub(super) strays: Vec<Pid>,
     pub(super) sampled_peak: u64,
+    /// Of those of its processes that we have reaped.
+    pub(super) reaped_cpu_ms: u64,
+    /// Of all of them, when they were last signalled. Parents that die then wait for no children.
+    sampled_cpu_ms: u64,
     pub(super) next_look_ms: u64,
     warned: bool,
     /// Doubles while processes are slow to die.
@@ -62,6 +67,8 @@ impl Attempt {
             status: None,
             strays: Vec::new(),
             sampled_peak: 0,
+            reaped_cpu_ms: 0,
+            sampled_cpu_ms: 0,
             next_look_ms: record.started_ms + ANNOUNCE_AFTER_MS,
             warned: false,
             kill_pause_ms: 1,
@@ -86,8 +93,20 @@ impl Attempt {
         members
     }
 
-    fn signal(&self, signal: Signal, kernel: &mut impl Kernel) {
-        self.members(kernel).into_iter().for_each(|pid| kernel.signal(pid, signal));
+    fn signal(&mut self, signal: Signal, kernel: &mut impl Kernel) {
+        let members = self.members(kernel);
+        self.sampled_cpu_ms = self.cpu_ms(&members, kernel);
+        members.into_iter().for_each(|pid| kernel.signal(pid, signal));
+    }
+
+    fn cpu_ms(&self, members: &[Pid], kernel: &impl Kernel) -> u64 {
+        self.sampled_cpu_ms.max(self.reaped_cpu_ms + kernel.cpu_ms(members))
+    }
+
+    pub(super) fn measure(&self, kernel: &impl Kernel) -> Consumption {
+        let members = self.members(kernel);
+        let cpu_s = self.cpu_ms(&members, kernel) as f64 / 1000.0;
+        Consumption { cpu_s, memory: kernel.memory(&members, self.record.memory_limit()) }
     }
 
     fn warning_signal(&self) -> Option<Signal> {
@@ -224,6 +243,7 @@ impl Attempt {
             return self.look_again(kill_at);
         }
         if let Some(cgroup) = &self.record.quarters.cgroup {
+            self.sampled_cpu_ms = self.cpu_ms(&self.members(kernel), kernel);
             cgroup.kill();
         }
         self.signal(Signal::KILL, kernel);
@@ -243,6 +263,8 @@ impl Attempt {
         Exit {
             stopped: self.record.stopped.or(killed.then_some(StopCause::OutOfMemory)),
             peak_memory: peak_memory.filter(|&peak| launched && peak > 0),
+            cpu_ms: (launched && !self.orphaned)
+                .then(|| self.sampled_cpu_ms.max(self.reaped_cpu_ms)),
             elapsed_ms: Some(now_ms - self.record.started_ms),
             opened_log: launched,
             had_gpus: !self.record.place.gpus.is_empty(),

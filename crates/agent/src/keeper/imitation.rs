@@ -14,7 +14,7 @@ use apportion_api::keeper::{
 use rustix::process::{Pid, Signal};
 
 use super::journal::{Disk, Journal, Record};
-use super::kernel::{Failure, Kernel, Quarters};
+use super::kernel::{Failure, Kernel, Quarters, Reaped};
 use super::state::Keeper;
 
 /// A job's first process on one node.
@@ -141,8 +141,9 @@ impl Kernel for Imitation {
         Some(self.world.borrow_mut().failures.remove(&pid.as_raw_pid()).map_or(Ok(()), Err))
     }
 
-    fn reap(&mut self) -> Option<(Pid, Status, u64)> {
-        self.world.borrow_mut().unreaped.pop().map(|(number, status)| (pid(number), status, 0))
+    fn reap(&mut self) -> Option<Reaped> {
+        let (number, status) = self.world.borrow_mut().unreaped.pop()?;
+        Some(Reaped { pid: pid(number), status, peak_memory: 0, cpu_ms: 0 })
     }
 
     fn loose_children(&self) -> Vec<(Pid, Option<Pid>)> {
@@ -174,6 +175,10 @@ impl Kernel for Imitation {
     }
 
     fn memory(&self, _: &[Pid], _: Option<u64>) -> u64 {
+        0
+    }
+
+    fn cpu_ms(&self, _: &[Pid]) -> u64 {
         0
     }
 

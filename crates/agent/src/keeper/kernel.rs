@@ -41,6 +41,16 @@ pub(super) struct Quarters {
     pub(super) scratch: PathBuf,
 }
 
+/// A child that has ended. Its figures include the descendants that it waited for.
+#[derive(Debug)]
+pub(super) struct Reaped {
+    pub(super) pid: Pid,
+    pub(super) status: Status,
+    /// The most bytes that any one process of it held.
+    pub(super) peak_memory: u64,
+    pub(super) cpu_ms: u64,
+}
+
 pub(super) trait Kernel {
     /// Differs after each restart of the machine.
     fn boot(&self) -> &str;
@@ -53,8 +63,8 @@ pub(super) trait Kernel {
     /// Whether a first process has got as far as its program. `None` while it is on its way.
     fn outcome_of_spawn(&mut self, pid: Pid) -> Option<Result<(), Failure>>;
 
-    /// The next child that has ended, how, and the most bytes that any one process of it held.
-    fn reap(&mut self) -> Option<(Pid, Status, u64)>;
+    /// The next child that has ended.
+    fn reap(&mut self) -> Option<Reaped>;
 
     /// The keeper's children that no cgroup accounts for, each with its session.
     fn loose_children(&self) -> Vec<(Pid, Option<Pid>)>;
@@ -69,6 +79,9 @@ pub(super) trait Kernel {
 
     /// The bytes that these processes use. It need be exact only near `limit`.
     fn memory(&self, pids: &[Pid], limit: Option<u64>) -> u64;
+
+    /// The CPU time of these processes, and of the descendants that they have waited for.
+    fn cpu_ms(&self, pids: &[Pid]) -> u64;
 
     /// Clears away after an attempt. Returns the child that is doing it, if it takes time.
     fn vacate(&mut self, record: &Record, now_ms: u64) -> Option<Pid>;

@@ -9,7 +9,7 @@ use apportion_api::keeper::{Launch, Setup, Status};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use super::journal::Record;
-use super::kernel::{Failure, Kernel, Quarters};
+use super::kernel::{Failure, Kernel, Quarters, Reaped};
 use super::pool::Pool;
 use super::spawn::{self, Report, Site};
 use super::steps::Steps;
@@ -81,8 +81,8 @@ impl Kernel for Linux {
         self.reports[position].1.poll().inspect(|_| drop(self.reports.swap_remove(position)))
     }
 
-    fn reap(&mut self) -> Option<(Pid, Status, u64)> {
-        reap::next().inspect(|(pid, status, _)| self.steps.note_exit(*pid, status))
+    fn reap(&mut self) -> Option<Reaped> {
+        reap::next().inspect(|it| self.steps.note_exit(it.pid, &it.status))
     }
 
     fn loose_children(&self) -> Vec<(Pid, Option<Pid>)> {
@@ -104,6 +104,10 @@ impl Kernel for Linux {
 
     fn memory(&self, pids: &[Pid], limit: Option<u64>) -> u64 {
         processes::memory(pids, limit)
+    }
+
+    fn cpu_ms(&self, pids: &[Pid]) -> u64 {
+        processes::cpu_ms(pids)
     }
 
     fn vacate(&mut self, record: &Record, now_ms: u64) -> Option<Pid> {

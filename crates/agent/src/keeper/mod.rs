@@ -121,6 +121,9 @@ fn hear(keeper: &mut Keeper<Linux>, message: ToKeeper) -> Option<FromKeeper> {
             keeper.renew(epoch, echo);
         }
         ToKeeper::Order(order) => keeper.obey(order, uptime_ms()),
+        ToKeeper::Measure(ticket, attempt) => {
+            return Some(FromKeeper::Consumption(ticket, keeper.measure(attempt)));
+        }
         ToKeeper::Step(ticket, StepRequest::Call(id, call)) => steps.call(ticket, id, call),
         ToKeeper::Step(ticket, StepRequest::Start(launch)) => {
             let started = match launch.attachment?.id {

@@ -78,3 +78,10 @@ pub(super) fn memory(pids: &[Pid], limit: Option<u64>) -> u64 {
         _ => processes().map(|it| proportional(&it).unwrap_or_else(|| resident(&it))).sum(),
     }
 }
+
+pub(super) fn cpu_ms(pids: &[Pid]) -> u64 {
+    let stats = pids.iter().filter_map(|&pid| open(pid)?.stat().ok());
+    let ticks: u64 =
+        stats.map(|it| it.utime + it.stime + (it.cutime + it.cstime).max(0) as u64).sum();
+    ticks * 1000 / procfs::ticks_per_second()
+}

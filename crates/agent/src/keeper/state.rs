@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use apportion_api::RELEASE;
 use apportion_api::keeper::{
     AttemptId, Exit, Holding, Inventory, LEASE_GRACE_MS, Launch, Notice, Obstacle, Order, Place,
     Status, StopCause,
 };
 use apportion_api::node::Echo;
+use apportion_api::{Consumption, RELEASE};
 use rustix::process::Pid;
 
 use super::attempt::{Attempt, Finding, Pending};
 use super::journal::{Journal, Mandate, Opened, Record, Slot};
-use super::kernel::{Failure, Kernel};
+use super::kernel::{Failure, Kernel, Reaped};
 use crate::cgroup::Limits;
 
 /// The server has an exit on its disk within moments. Only one that it is slow to take is synced.
@@ -253,6 +253,10 @@ impl<K: Kernel> Keeper<K> {
         self.running.insert(record.attempt, Attempt::new(slot, record, Some(pending)));
     }
 
+    pub(super) fn measure(&self, id: AttemptId) -> Option<Consumption> {
+        Some(self.running.get(&id)?.measure(&self.kernel))
+    }
+
     /// Starts another process within a running attempt.
     pub(super) fn start_step(&mut self, launch: &Launch) -> Result<(), String> {
         let attempt = self.running.get_mut(&launch.attempt);
@@ -326,16 +330,17 @@ impl<K: Kernel> Keeper<K> {
 
     /// Collects every child that has ended.
     pub(super) fn reap(&mut self, now_ms: u64) {
-        while let Some((pid, status, peak)) = self.kernel.reap() {
+        while let Some(Reaped { pid, status, peak_memory, cpu_ms }) = self.kernel.reap() {
             for attempt in self.running.values_mut() {
                 if attempt.child() == Some(pid) {
                     attempt.status = Some(status.clone());
-                    attempt.sampled_peak = attempt.sampled_peak.max(peak);
+                    attempt.sampled_peak = attempt.sampled_peak.max(peak_memory);
                 } else if let Some(index) = attempt.strays.iter().position(|&stray| stray == pid) {
                     attempt.strays.swap_remove(index);
                 } else {
                     continue;
                 }
+                attempt.reaped_cpu_ms += cpu_ms;
                 attempt.next_look_ms = now_ms;
             }
             let tidied = self.vacating.extract_if(.., |_, it| it.2 == Some(pid)).next();

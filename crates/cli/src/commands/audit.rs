@@ -1,11 +1,12 @@
 //! `audit`.
 
 use anyhow::Result;
+use apportion_front::time;
 use clap::Args;
 
+use crate::Format;
 use crate::connection::Connection;
 use crate::table::{Table, print_json};
-use crate::{Format, time};
 
 #[derive(Debug, Args)]
 pub(crate) struct Audit {

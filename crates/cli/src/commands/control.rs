@@ -12,7 +12,8 @@ pub(crate) fn control(mut connection: Connection, action: Action, ids: &[u64]) -
     let mut too_late = Vec::new();
     for (&id, _) in ids.iter().zip(counts).filter(|&(_, count)| count == 0) {
         let detail = connection.job(id)?;
-        let waiting = detail.tasks.map_or(detail.row.state == State::Pending, |it| it.pending > 0);
+        let waiting =
+            detail.row.tasks.map_or(detail.row.state == State::Pending, |it| it.pending > 0);
         let state = detail.row.state;
         match action {
             Action::Cancel => say(&format!("job {id} had already ended: {state}")),

@@ -106,7 +106,7 @@ impl Stage<'_> {
         self.watch(|shares| shares.iter().all(|row| row.running == 0 && row.waiting == 0))?;
 
         let mut evictions = 0;
-        self.connection.jobs(&JobFilter { ended: true, ..JobFilter::default() }, |_, rows| {
+        self.connection.jobs(&JobFilter::default(), |_, rows| {
             evictions += rows.iter().map(|row| row.attempts.saturating_sub(1)).sum::<u32>();
             Ok(true)
         })?;

@@ -48,7 +48,7 @@ pub(crate) fn exec(
 ) -> Result<ExitCode> {
     let job = id.context("name the job to enter, as in `apportion exec 42`")?;
     let detail = connection.job(job)?;
-    ensure!(detail.tasks.is_none(), "{job} is an array; name one of its tasks");
+    ensure!(detail.row.tasks.is_none(), "{job} is an array; name one of its tasks");
     if detail.row.state != State::Running {
         bail!("job {job} is not running, but {}", detail.row.state);
     }

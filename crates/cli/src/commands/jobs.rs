@@ -1,16 +1,19 @@
 //! `jobs`.
 
 use std::io::Write;
-use std::time::Duration;
 
 use anyhow::Result;
-use apportion_api::{JobFilter, JobRow};
-use apportion_notation::quantity::{show_duration, show_number};
+use apportion_api::{JobFilter, JobRow, State};
+use apportion_front::{job, time};
+use apportion_notation::quantity::show_number;
 use clap::Args;
 
+use crate::Format;
 use crate::connection::Connection;
 use crate::table::{self, Table};
-use crate::{Format, time};
+
+pub(super) const HEADINGS: [&str; 10] =
+    [">ID", "NAME", "USER", "QUEUE", "APP", "STATE", ">CPUS", ">GPUS", ">TIME", "REASON"];
 
 #[derive(Debug, Args)]
 pub(crate) struct Jobs {
@@ -22,18 +25,34 @@ pub(crate) struct Jobs {
     /// Only this user's
     #[arg(short, long)]
     user: Option<String>,
+    /// Only those in this queue, or beneath it
+    #[arg(short, long)]
+    queue: Option<String>,
+    /// Only those in these states
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = state, conflicts_with = "all")]
+    states: Vec<State>,
+    /// Only those with each of these words in their name, app, user or queue
+    #[arg(long, value_name = "WORDS")]
+    search: Option<String>,
     #[command(flatten)]
     format: Format,
 }
 
-pub(crate) fn jobs(mut connection: Connection, Jobs { id, all, user, format }: Jobs) -> Result<()> {
-    let filter = JobFilter { ended: all, user, id };
+fn state(text: &str) -> Result<State, String> {
+    let found = State::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text));
+    found.ok_or_else(|| {
+        "the states are pending, running, succeeded, failed and cancelled".to_owned()
+    })
+}
+
+pub(crate) fn jobs(mut connection: Connection, arguments: Jobs) -> Result<()> {
+    let Jobs { id, all, user, queue, states, search, format } = arguments;
+    let states = if states.is_empty() && !all { State::LIVE.into() } else { states };
+    let filter = JobFilter { states, user, queue, search, id, ..JobFilter::default() };
     if format.json {
         return print_json(&mut connection, &filter);
     }
-    let headings =
-        [">ID", "NAME", "USER", "QUEUE", "APP", "STATE", ">CPUS", ">GPUS", ">TIME", "REASON"];
-    let mut table = Table::new(headings);
+    let mut table = Table::new(HEADINGS);
     connection.jobs(&filter, |_, rows| {
         if !rows.is_empty() {
             rows.into_iter().for_each(|row| table.push(cells(row)));
@@ -59,29 +78,18 @@ fn print_json(connection: &mut Connection, filter: &JobFilter) -> Result<()> {
     Ok(out.flush()?)
 }
 
-/// From `start` to `end`, or to now.
-pub(crate) fn elapsed(start: f64, end: Option<f64>) -> String {
-    show_duration(
-        Duration::try_from_secs_f64(end.unwrap_or_else(time::now) - start).unwrap_or_default(),
-    )
-}
-
-fn cells(row: JobRow) -> [String; 10] {
+pub(super) fn cells(row: JobRow) -> [String; 10] {
     let or_dash = |text: String| if text.is_empty() { "-".to_owned() } else { text };
-    let name = match row.index {
-        Some(index) => format!("{}[{index}]", row.name),
-        None => row.name,
-    };
     [
         row.id.to_string(),
-        or_dash(name),
+        or_dash(job::name(&row)),
         row.user,
         or_dash(row.queue),
         row.app,
-        row.state.to_string(),
+        row.tasks.map_or(row.state.to_string(), job::progress),
         show_number(row.cpus.0, 3),
         row.gpus.to_string(),
-        or_dash(row.started.map(|start| elapsed(start, row.ended)).unwrap_or_default()),
+        or_dash(row.started.map(|start| time::elapsed(start, row.ended)).unwrap_or_default()),
         row.reason.unwrap_or_default(),
     ]
 }

@@ -37,12 +37,12 @@ pub(crate) fn logs(mut connection: Connection, &Logs { id, follow }: &Logs) -> R
     let escape = io::stdout().is_terminal() && !own();
     let mut printer = Printer::new(&detail, follow, escape);
     let mut unreadable = 0;
-    connection.jobs(&JobFilter { ended: true, id: Some(id), user: None }, |connection, rows| {
+    connection.jobs(&JobFilter::of(id), |connection, rows| {
         let may_have_log = |row: &&JobRow| row.attempts > 0 || (follow && !row.state.has_ended());
         for row in rows.iter().filter(may_have_log) {
             match printer.print(connection, row.id) {
                 Err(error)
-                    if detail.tasks.is_some()
+                    if detail.row.tasks.is_some()
                         && matches!(error.downcast_ref(), Some(ClientError::Failure(_))) =>
                 {
                     say(&format!("warning: {error}"));
@@ -81,7 +81,8 @@ impl Printer {
         let mut out = io::stdout();
         self.offset = if self.shared { self.offset } else { 0 };
         loop {
-            let (LogChunk { bytes, next }, ended) = connection.log(id, self.offset, self.follow)?;
+            let (LogChunk { bytes, next, .. }, ended) =
+                connection.log(id, self.offset, self.follow)?;
             self.offset = next;
             if bytes.is_empty() && (ended || !self.follow) {
                 return Ok(());

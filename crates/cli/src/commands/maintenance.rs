@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use apportion_api::administration::Administration;
+use apportion_front::time;
 use clap::Subcommand;
 
 use crate::connection::Connection;
 use crate::table::{Table, print_json, say};
-use crate::{Format, time, values};
+use crate::{Format, values};
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Maintenance {

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use apportion_api::administration::Administration;
-use apportion_api::roster::{Invitation, NodeAction, NodeStatus, Trust};
+use apportion_api::roster::{NodeAction, NodeStatus, Trust};
 use apportion_engine::names;
-use apportion_notation::quantity::{show_bytes, show_number};
-use apportion_trust::{Token, digest};
+use apportion_front::node;
+use apportion_trust::Token;
 use clap::{Args, Subcommand};
 use itertools::Itertools;
 
@@ -93,26 +93,15 @@ fn invite(
     mut connection: Connection,
     &Invite { login, trust, count, lifetime }: &Invite,
 ) -> Result<()> {
-    let secret = apportion_trust::random();
-    let trust = trust.unwrap_or(if login { Trust::Users } else { Trust::Jobs });
-    let invitation = Invitation {
-        digest: digest(&secret).into(),
-        lifetime_ms: lifetime.as_millis() as u64,
-        uses: count,
-        trust,
-    };
+    let (invitation, secret) = node::invitation(login, trust, count, lifetime);
     let (authority, servers) = connection.invite(invitation)?;
     if servers.iter().all(|it| it.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback())) {
         say(
             "warning: the server listens only on loopback, so this works only on its own machine; start it with --listen 0.0.0.0",
         );
     }
-    // An IPv6 address has brackets, which a shell would take for a pattern.
-    let servers = servers.join(",");
-    let servers =
-        if servers.contains('[') { shlex::try_quote(&servers)?.into_owned() } else { servers };
-    let (token, role) = (Token { authority, secret }, if login { " --no-jobs" } else { "" });
-    Ok(writeln!(std::io::stdout(), "apportion agent --server {servers} --token {token}{role}")?)
+    let command = node::joining_command(&Token { authority, secret }, &servers, login);
+    Ok(writeln!(std::io::stdout(), "{command}")?)
 }
 
 pub(crate) fn nodes(mut connection: Connection, Format { json }: Format) -> Result<()> {
@@ -123,33 +112,30 @@ pub(crate) fn nodes(mut connection: Connection, Format { json }: Format) -> Resu
     if rows.is_empty() {
         say("there are no nodes; `apportion node invite` adds one");
     }
+    Ok(table(rows).print()?)
+}
+
+pub(super) fn table(rows: Vec<NodeStatus>) -> Table {
     let mut table = Table::new([
         "NODE", "STATE", ">JOBS", ">CPUS", ">MEMORY", ">GPUS", "MODEL", "LABELS", "REASON",
     ]);
     rows.into_iter().for_each(|row| table.push(cells(row)));
-    Ok(table.print()?)
+    table
 }
 
 fn cells(row: NodeStatus) -> [String; 9] {
     let or_dash =
         |text: Option<String>| text.filter(|it| !it.is_empty()).unwrap_or_else(|| "-".to_owned());
-    let use_of = |resource: &str, show: fn(f64) -> String| {
-        let capacity = row.capacity.get(resource).filter(|capacity| capacity.0 > 0.0);
-        or_dash(capacity.map(|it| {
-            format!("{}/{}", show(row.used.get(resource).map_or(0.0, |it| it.0)), show(it.0))
-        }))
-    };
-    let count = |amount| show_number(amount, 3);
-    let unused = row.unused_gpus.iter().map(|gpu| format!("GPU {gpu} is held and unused"));
+    let use_of = |resource| or_dash(node::use_of(&row, resource));
     [
         row.name.clone(),
         row.state.to_string(),
         row.jobs.len().to_string(),
-        use_of(names::CPU, count),
-        use_of(names::MEMORY, show_bytes),
-        use_of(names::GPU, count),
+        use_of(names::CPU),
+        use_of(names::MEMORY),
+        use_of(names::GPU),
         or_dash(row.gpu_model.clone()),
         or_dash(Some(row.labels.iter().join(","))),
-        row.reason.iter().cloned().chain(unused).join("; "),
+        node::remarks(&row),
     ]
 }

@@ -3,24 +3,23 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use apportion_api::administration::Preview;
 use apportion_engine::Amounts;
 use apportion_engine::NodeSpec;
+use apportion_front::policy::{Resolved, in_force, unknown_groups};
+use apportion_front::shares::show_numbers;
 use apportion_notation::document::Document;
 use apportion_notation::explain::counted;
+use apportion_notation::name::printable;
 use apportion_notation::policy::{self, Orders};
 use clap::Subcommand;
 
 use super::cluster::Stated;
 use super::daemon::offer::Offer;
-use super::resolved::{Resolved, unknown_groups};
-use super::shares::show_numbers;
 use crate::connection::Connection;
 use crate::table::{Table, print_json, say, warn};
 use crate::{Format, files};
-
-const DEFAULTS: &str = include_str!("default-policy.toml");
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Policy {
@@ -69,8 +68,13 @@ pub(crate) fn policy(
                     }
                 },
             };
-            let resolved = Resolved::new(document, &nodes, orders)?;
-            if format.json { Ok(print_json(&resolved.json())?) } else { resolved.print(whose) }
+            let name = document.name.clone();
+            let resolved = resolve(document, &nodes, orders)?;
+            if format.json {
+                Ok(print_json(&resolved)?)
+            } else {
+                print_limits(&resolved, &name, whose)
+            }
         }
         Policy::Apply { file, dry_run: true, json } => {
             let preview = connect()?.preview_policy(files::document(&file)?)?;
@@ -93,14 +97,34 @@ pub(crate) fn policy(
         }
         Policy::Show(format) => {
             let (text, nodes) = connect()?.policy()?;
-            let text = if text.is_empty() { DEFAULTS.to_owned() } else { text };
+            let text = in_force(text);
             if format.json {
                 let document = Document { name: "the policy".to_owned(), text };
-                return Ok(print_json(&Resolved::new(document, &nodes, orders)?.json())?);
+                return Ok(print_json(&resolve(document, &nodes, orders)?)?);
             }
             Ok(std::io::stdout().write_all(text.as_bytes())?)
         }
     }
+}
+
+fn resolve(document: Document, nodes: &[NodeSpec], orders: Orders) -> Result<Resolved> {
+    Resolved::new(document, nodes, orders).map_err(|fault| anyhow!(fault.rendered))
+}
+
+fn print_limits(resolved: &Resolved, name: &str, whose: &str) -> Result<()> {
+    warn(&resolved.warnings);
+    let capacity = show_numbers(&resolved.capacity);
+    let mut text = printable(&format!("{name} is valid. On {whose}, with {capacity}:")) + "\n";
+    let mut table = Table::new(["QUEUE", ">WEIGHT", "GUARANTEE", "MAXIMUM", "MEMBERS"]);
+    resolved.queue_cells().for_each(|cells| table.push(cells));
+    text.extend((!resolved.queues.is_empty()).then(|| format!("\n{}", table.render())));
+    let mut table = Table::new(["OF", "LIMIT", "COMES TO"]);
+    for it in &resolved.other_limits {
+        table.push([it.of.clone(), it.key.clone(), resolved.show(&it.amounts)]);
+    }
+    let protected = resolved.show(&resolved.max_protected);
+    table.push(["the cluster".to_owned(), "reclaim.max_protected".to_owned(), protected]);
+    Ok(write!(std::io::stdout(), "{text}\n{}", table.render())?)
 }
 
 fn print_preview(Preview { warnings, dues, evictions }: &Preview) -> Result<()> {
@@ -128,15 +152,4 @@ fn print_preview(Preview { warnings, dues, evictions }: &Preview) -> Result<()> 
     }
     text.extend((!evictions.is_empty()).then(|| format!("\n{}", table.render())));
     Ok(std::io::stdout().write_all(text.as_bytes())?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_defaults_that_are_shown_are_those_in_force() {
-        let document = Document::new("defaults", DEFAULTS.as_bytes());
-        assert_eq!(policy::read(&document, &Amounts::new(), &[]), Ok(Default::default()));
-    }
 }

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use apportion_api::administration::{self as api, Administration};
+use apportion_front::shares::show_numbers;
 use clap::Subcommand;
 
-use super::shares::show_numbers;
 use crate::Format;
 use crate::connection::Connection;
 use crate::table::{Table, print_json, say};

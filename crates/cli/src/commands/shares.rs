@@ -1,13 +1,11 @@
 //! `shares`, and the drawing of the share tree that `simulate` and `demo` use too.
 
-use std::collections::BTreeMap;
 use std::io::Write;
 
 use anyhow::Result;
-use apportion_api::{Number, ShareRow};
-use apportion_engine::{Amounts, MILLICPUS_PER_CPU, names};
-use apportion_notation::quantity::{show_amounts, show_bytes, show_number, show_percent};
-use itertools::Itertools;
+use apportion_api::ShareRow;
+use apportion_front::shares;
+use apportion_notation::quantity::show_percent;
 
 use crate::Format;
 use crate::connection::Connection;
@@ -49,7 +47,7 @@ pub(crate) fn draw(rows: &[ShareRow]) -> String {
         } else {
             Default::default()
         };
-        let (percent, amounts) = (show_percent(row.usage), amounts(&row.held, &row.due));
+        let (percent, amounts) = (show_percent(row.usage), shares::amounts(&row.held, &row.due));
         table.push([
             member, main, held, due, running, waiting, usage, percent, limits, guarantee, max,
             amounts,
@@ -68,13 +66,8 @@ pub(crate) fn draw_brief(rows: &[ShareRow]) -> String {
 }
 
 fn brief_rows(rows: &[ShareRow]) -> impl Iterator<Item = (&ShareRow, [String; 6])> {
-    rows.iter().enumerate().filter_map(|(index, row)| {
-        let (depth, name) = (row.path.matches('/').count(), row.path.rsplit('/').next()?);
-        // A user's only app, if it has no name of their choosing, would repeat the user's row.
-        let is_app = |index: usize| rows.get(index).is_some_and(|row| row.kind == "app");
-        if name == "default" && is_app(index) && !is_app(index - 1) && !is_app(index + 1) {
-            return None;
-        }
+    shares::distinct(rows).map(|row| {
+        let (depth, name) = (row.path.matches('/').count(), shares::name(row));
         let cells = [
             format!("{}{name}{}", "  ".repeat(depth), if row.kind == "queue" { "/" } else { "" }),
             bar(BAR_WIDTH, [row.held_share, row.due_share], ['█', '▒', '░', '·']),
@@ -83,7 +76,7 @@ fn brief_rows(rows: &[ShareRow]) -> impl Iterator<Item = (&ShareRow, [String; 6]
             row.running.to_string(),
             row.waiting.to_string(),
         ];
-        Some((row, cells))
+        (row, cells)
     })
 }
 
@@ -93,28 +86,4 @@ fn bar(width: usize, shares: [f64; 2], marks: [char; 4]) -> String {
     (0..width)
         .map(|cell| marks[2 * usize::from(cell >= first) + usize::from(cell >= second)])
         .collect()
-}
-
-/// Amounts from a listing, in words.
-pub(crate) fn show_numbers(numbers: &BTreeMap<String, Number>) -> String {
-    let unit = |resource: &str| {
-        if names::whole_of(resource) == names::CPU { MILLICPUS_PER_CPU as f64 } else { 1.0 }
-    };
-    let amounts: Amounts = numbers
-        .iter()
-        .map(|(it, number)| (it.clone(), (number.0 * unit(it)).round() as u64))
-        .collect();
-    show_amounts(&amounts)
-}
-
-/// Such as `10/12 cpu, 4GiB/8GiB`.
-fn amounts(held: &BTreeMap<String, Number>, due: &BTreeMap<String, Number>) -> String {
-    let pair = |resource: &String| {
-        let [held, due] = [held, due].map(|amounts| amounts.get(resource).map_or(0.0, |it| it.0));
-        (held > 0.0 || due > 0.0).then(|| match resource.as_str() {
-            names::MEMORY => format!("{}/{}", show_bytes(held), show_bytes(due)),
-            _ => format!("{}/{} {resource}", show_number(held, 2), show_number(due, 2)),
-        })
-    };
-    held.keys().merge(due.keys()).dedup().filter_map(pair).join(", ")
 }

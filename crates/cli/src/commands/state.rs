@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use apportion_api::folder;
+use apportion_front::time;
 use apportion_store::Location;
 use clap::Args;
 
 use super::daemon::state_folder;
 use crate::table::say;
-use crate::time;
 
 #[derive(Debug, Default, Args)]
 pub(crate) struct StoreChoice {

@@ -177,7 +177,11 @@ impl Job {
 fn dry_run(mut connection: Connection, job: Job, hold: bool) -> Result<()> {
     let json = job.json;
     let answer = connection.dry_run(job.into_new(hold)?)?;
-    if json { Ok(print_json(&answer)?) } else { why::print_dry_run(&answer) }
+    if json {
+        Ok(print_json(&answer)?)
+    } else {
+        why::print(apportion_front::why::of_dry_run(&answer))
+    }
 }
 
 pub(crate) fn submit(mut connection: Connection, Submit { hold, job }: Submit) -> Result<()> {
@@ -278,7 +282,7 @@ fn follow(
     let mut code = 0;
     let mut printer = logs::Printer::new(&detail, true, false);
     printer.skip_if_shared(earlier_output);
-    for task in detail.tasks.map_or(id..=id, |tasks| id + 1..=id + tasks.total()) {
+    for task in detail.row.tasks.map_or(id..=id, |tasks| id + 1..=id + tasks.total()) {
         // A job may well delete its own log, and is not to be cancelled for it.
         match if has_terminal { attend(connection, id) } else { printer.print(connection, task) } {
             Err(error) if error.is::<ClientError>() => say(&format!("warning: {error}")),

@@ -6,12 +6,13 @@ use apportion_api::administration::{
     Administration, UsageChange, UsageOrder, UsageRow, UserSetting,
 };
 use apportion_engine::ANY;
+use apportion_front::time;
 use apportion_notation::quantity::{self, show_number, show_percent};
 use clap::{Args, Subcommand};
 
 use crate::connection::Connection;
 use crate::table::{Table, print_json, say};
-use crate::{Format, time, values};
+use crate::{Format, values};
 
 #[derive(Debug, Args)]
 pub(crate) struct Usage {

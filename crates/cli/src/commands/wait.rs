@@ -4,7 +4,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use apportion_api::{JobFilter, Progress, State};
+use apportion_api::{JobFilter, State};
+use apportion_front::job;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::connection::Connection;
@@ -25,30 +26,15 @@ pub(crate) fn wait(mut connection: Connection, mut ids: Vec<u64>) -> Result<Exit
     }
     while progress.ended() < progress.total() {
         bar.set_position(progress.ended());
-        bar.set_message(describe(progress));
+        bar.set_message(job::progress(progress));
         progress = connection.progress(&ids, Some(progress))?;
     }
-    bar.finish_with_message(describe(progress));
+    bar.finish_with_message(job::progress(progress));
     if progress.succeeded == progress.total() {
         return Ok(ExitCode::SUCCESS);
     }
     name_failures(&mut connection, &ids, progress.failed + progress.cancelled)?;
     Ok(ExitCode::FAILURE)
-}
-
-/// Such as `3 running, 2 succeeded`.
-pub(crate) fn describe(
-    Progress { pending, running, succeeded, failed, cancelled }: Progress,
-) -> String {
-    let counts = [
-        (pending, State::Pending),
-        (running, State::Running),
-        (succeeded, State::Succeeded),
-        (failed, State::Failed),
-        (cancelled, State::Cancelled),
-    ];
-    let counts = counts.iter().filter(|(count, _)| *count > 0);
-    counts.map(|(count, state)| format!("{count} {state}")).collect::<Vec<_>>().join(", ")
 }
 
 fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result<()> {
@@ -57,7 +43,7 @@ fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result
         if left == 0 {
             break;
         }
-        connection.jobs(&JobFilter { ended: true, id: Some(id), user: None }, |_, rows| {
+        connection.jobs(&JobFilter::of(id), |_, rows| {
             for row in rows.iter().filter(|row| row.state != State::Succeeded).take(left as usize) {
                 say(&format!(
                     "job {} {}: {}",

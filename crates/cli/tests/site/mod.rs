@@ -3,6 +3,8 @@
 #![allow(dead_code, reason = "each suite uses its own part of this")]
 
 pub(crate) mod cluster;
+pub(crate) mod http;
+pub(crate) mod terminal;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -2,6 +2,7 @@
 
 mod administration;
 mod answers;
+mod api;
 mod bad_input;
 #[path = "../site/confinement.rs"]
 mod confinement;
@@ -13,11 +14,14 @@ mod jobs;
 mod joining;
 mod nodes;
 mod replay;
+mod reports;
 mod restore;
 mod sharing;
 #[path = "../site/mod.rs"]
 mod site;
 mod steps;
+mod tokens;
+mod top;
 
 #[test]
 fn jobs_are_confined_by_whatever_means_this_machine_has() {

@@ -39,7 +39,8 @@ impl Engine {
         self.policy.cycle == CycleMode::Auto && !self.upkeep.paused
     }
 
-    pub(crate) fn is_paused(&self) -> bool {
+    /// Whether cycles are paused.
+    pub fn is_paused(&self) -> bool {
         self.upkeep.paused
     }
 }

@@ -10,7 +10,9 @@ use apportion_engine::{
 use apportion_notation::policy::Review;
 use apportion_notation::quantity::{self, show_amounts, show_duration, show_number};
 use apportion_notation::{explain, usage};
-use apportion_store::records::{Act, Decree, Maintenance, Override, SetAside, UserSetting};
+use apportion_store::records::{
+    Act, Decree, Happening, Maintenance, Override, SetAside, UserSetting,
+};
 use itertools::Itertools;
 
 use super::{Fault, Scheduler};
@@ -32,6 +34,7 @@ impl Scheduler {
     ) -> apportion_store::Result<()> {
         let act = Act { at: self.clock.now().millis(), user: caller.identity.user.clone(), text };
         tracing::info!("{} {}", act.user, act.text);
+        self.note(Happening::Act(act.user.clone(), act.text.clone()));
         self.store.add_act(key, &act)
     }
 

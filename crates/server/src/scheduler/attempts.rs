@@ -4,22 +4,27 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use apportion_api::keeper::{self, AttemptId, Exit, Order, Status};
+use apportion_api::node::Question;
 use apportion_api::{JobRow, State};
-use apportion_engine::{self as engine, Cancellation, Effect, JobId, Outcome, names};
+use apportion_engine::{self as engine, Amounts, Cancellation, Effect, JobId, Outcome, names};
 use apportion_notation::explain::counted;
-use apportion_store::Result;
 use apportion_store::records::{
-    self, Attempt, CancellationCause, End, Ending, Stop, StopCause, Submission, Verdict,
+    self, Attempt, CancellationCause, Change, End, Ending, Eviction, Stop, StopCause, Submission,
+    Verdict,
 };
+use apportion_store::{Account, Result};
 use smallvec::SmallVec;
 
 use super::Scheduler;
 use super::agents::reported;
 use super::parts::{Part, Stage};
+use super::questions::Awaited;
 use crate::convert;
 
 /// The longest that a job has between the signal and the kill, when it is cancelled or out of time.
 const LONGEST_STOP_GRACE: Duration = Duration::from_secs(5);
+
+const MOST_CPUS: u64 = 10_000;
 
 #[derive(Debug)]
 pub(super) struct Running {
@@ -28,6 +33,9 @@ pub(super) struct Running {
     pub(super) uid: u32,
     /// On each node.
     pub(super) millicpus: u64,
+    /// The same, of those that are not built in.
+    pub(super) resources: Amounts,
+    pub(super) account: Account,
     /// In the order of the record's nodes.
     pub(super) parts: SmallVec<[Part; 1]>,
     pub(super) record: Attempt,
@@ -47,11 +55,14 @@ impl Running {
         parts: SmallVec<[Part; 1]>,
         record: Attempt,
     ) -> Self {
+        let job = stored.job.during(&record);
         Self {
             submission: stored.id,
             number,
             uid: stored.uid,
-            millicpus: stored.job.during(&record).millicpus,
+            millicpus: job.millicpus,
+            resources: job.resources.clone(),
+            account: convert::account(job),
             parts,
             record,
             log_is_open: false,
@@ -90,6 +101,8 @@ impl Scheduler {
                     let record = records::Cancellation { at: self.clock.now().millis(), cause };
                     let stored = self.store.stored(jobs.first.0)?;
                     self.store.cancel(stored.id, convert::ids(jobs), &record)?;
+                    self.count_cancelled(&convert::account(&stored.job), jobs.count.into())?;
+                    self.note_jobs(Change::Cancelled, jobs, &stored.job.user);
                     to_announce.extend(stored.job.notify.then_some(stored.id));
                 }
             }
@@ -117,10 +130,15 @@ impl Scheduler {
         let number = self.store.start_attempt(stored.id, job.0, &record)?;
         let part =
             |part: &engine::Part| Part { node: self.nodes.by_id[&part.node], stage: Stage::Absent };
-        self.enter_running(
-            job,
+        let (running, submitted) = (
             Running::new(stored, number, parts.iter().map(part).collect(), record),
+            stored.job.submitted,
         );
+        if number == 1 {
+            self.count_first_start(&running.account, submitted)?;
+        }
+        self.note_jobs(Change::Started, job.into(), &running.account.user);
+        self.enter_running(job, running);
         self.usage_is_stale = true;
         self.advance(job)
     }
@@ -136,8 +154,22 @@ impl Scheduler {
 
     pub(super) fn stop(&mut self, job: JobId, cause: StopCause, grace: Duration) -> Result<()> {
         let running = self.running.get_mut(&job).expect("only what was started is stopped");
-        running.record.stop = Some(Stop { grace_ms: grace.as_millis() as u64, cause });
+        running.record.stop =
+            Some(Stop { grace_ms: grace.as_millis() as u64, cause: cause.clone() });
         self.store.update_attempt(running.submission, job.0, running.number, &running.record)?;
+        let (user, started) = (running.account.user.clone(), running.record.started);
+        if !running.is_cancelled() {
+            self.note_jobs(Change::Evicting, job.into(), &user);
+        }
+        if let StopCause::Evicted { claimant, .. } = cause {
+            self.note_eviction(Eviction {
+                at: self.clock.now().millis(),
+                job: job.0,
+                user,
+                started,
+                claimant,
+            });
+        }
         self.stopped.push(job);
         Ok(())
     }
@@ -169,8 +201,9 @@ impl Scheduler {
     /// Every part of it has ended.
     pub(super) fn end(&mut self, job: JobId) -> Result<()> {
         let is_cancelled = self.running[&job].is_cancelled();
-        let Running { submission, number, mut record, parts, must_be_held, notify, .. } =
-            self.running.remove(&job).expect("it is running");
+        let mut running = self.running.remove(&job).expect("it is running");
+        let Running { submission, number, ref mut record, ref parts, must_be_held, notify, .. } =
+            running;
         let ends =
             parts.iter().zip(&record.nodes).filter_map(|(part, (node, _))| match &part.stage {
                 Stage::Ended(end) => {
@@ -186,23 +219,36 @@ impl Scheduler {
         } else {
             ending
         };
-        let outcome = match ending.verdict() {
-            Verdict::Succeeded => Outcome::Succeeded,
-            Verdict::Failed | Verdict::Cancelled => Outcome::Failed,
-            Verdict::Requeued => Outcome::Requeued,
+        let (outcome, change) = match ending.verdict() {
+            Verdict::Succeeded => (Outcome::Succeeded, Change::Succeeded),
+            Verdict::Failed => (Outcome::Failed, Change::Failed),
+            Verdict::Cancelled => (Outcome::Failed, Change::Cancelled),
+            Verdict::Requeued => (Outcome::Requeued, Change::Requeued),
         };
         let at =
             first.elapsed_ms.map_or(u64::MAX, |elapsed| record.started.saturating_add(elapsed));
         let Exit { peak_memory, opened_log, .. } = *first;
-        let exit_code = first.status.code();
-        record.end =
-            Some(End { at: at.min(now.millis()), ending, exit_code, peak_memory, opened_log });
-        self.store.update_attempt(submission, job.0, number, &record)?;
+        let (exit_code, each) = (first.status.code(), ends.iter().map(|end| end.0.cpu_ms));
+        // A node is not believed to have used more than the largest could.
+        let most_ms =
+            (now.millis().saturating_sub(record.started) + 1000).saturating_mul(MOST_CPUS);
+        let cpu_ms = each.map(|it| it.filter(|&it| it <= most_ms)).sum();
+        record.end = Some(End {
+            at: at.min(now.millis()),
+            ending,
+            exit_code,
+            peak_memory,
+            cpu_ms,
+            opened_log,
+        });
+        self.store.update_attempt(submission, job.0, number, record)?;
+        self.charge_ended(&running)?;
+        self.note_jobs(change, job.into(), &running.account.user);
         self.engine.finish(now, job, outcome);
         if must_be_held && outcome == Outcome::Requeued {
             self.set_held(&self.store.stored(submission)?, job.into(), true)?;
         }
-        for (part, (_, gpus)) in parts.iter().zip(&record.nodes) {
+        for (part, (_, gpus)) in running.parts.iter().zip(&running.record.nodes) {
             self.nodes[part.node].jobs.remove(&job);
             self.nodes[part.node].unused_gpus.remove(&job);
             self.order(part.node, Order::Forget(AttemptId { job: job.0, number }));
@@ -215,6 +261,14 @@ impl Scheduler {
             self.announce_end(submission)?;
         }
         self.carry_out_effects(None)
+    }
+
+    /// Asks each of a running job's nodes what it uses there.
+    pub(crate) fn ask_consumption(&mut self, job: JobId) -> Vec<Awaited> {
+        let Some(running) = self.running.get(&job) else { return Vec::new() };
+        let (attempt, nodes) =
+            (AttemptId { job: job.0, number: running.number }, running.record.nodes.clone());
+        nodes.iter().map(|(node, _)| self.ask(node, Question::Consumption(attempt))).collect()
     }
 
     /// False for a job that is running and may have yet to open its log.

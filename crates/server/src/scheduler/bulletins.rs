@@ -2,6 +2,7 @@
 
 use apportion_api::{Progress, State};
 use apportion_store::Result;
+use apportion_store::records::Happening;
 
 use super::Scheduler;
 use super::nodes::NodeKey;
@@ -38,6 +39,7 @@ impl Scheduler {
         let node = self.nodes[key].name().to_owned();
         let text = format!("{node} {news}");
         tracing::warn!("{text}");
+        self.note(Happening::Node(node.clone(), text.clone()));
         self.announce(Event::Node { node }, text);
     }
 

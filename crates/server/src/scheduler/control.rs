@@ -2,9 +2,11 @@
 
 use apportion_api::{Action, Failure};
 use apportion_engine::JobRange;
-use apportion_store::records::Submission;
+use apportion_notation::explain::counted;
+use apportion_store::records::{Change, Submission};
+use itertools::Itertools;
 
-use super::{Fault, Scheduler};
+use super::{Fault, MOST_NAMED, Scheduler};
 use crate::caller::Caller;
 use crate::convert::job_range;
 
@@ -36,7 +38,32 @@ impl Scheduler {
                 Ok(self.set_held(submission, *jobs, action == Action::Hold)?)
             }
         };
-        targets.iter().map(act).collect()
+        let counts: Vec<u64> = targets.iter().map(act).collect::<Result<_, Fault>>()?;
+        let others = targets.iter().zip(ids).zip(&counts);
+        let others = others
+            .filter(|&((target, _), &count)| count > 0 && target.1.uid != caller.credentials.uid);
+        let (ids, counts_of_others): (Vec<u64>, Vec<u64>) =
+            others.map(|((_, id), count)| (*id, *count)).unzip();
+        if !ids.is_empty() {
+            let verb = match action {
+                Action::Cancel => "cancelled",
+                Action::Hold => "held",
+                Action::Release => "released",
+            };
+            let (jobs, more) = (
+                counted(counts_of_others.iter().sum::<u64>(), "job"),
+                if ids.len() > MOST_NAMED { ", ..." } else { "" },
+            );
+            self.log(
+                caller,
+                None,
+                format!(
+                    "{verb} {jobs} of others: {}{more}",
+                    ids.iter().take(MOST_NAMED).join(", ")
+                ),
+            )?;
+        }
+        Ok(counts)
     }
 
     /// A job that fills the disk must be stoppable while it is full. Its keeper has room set aside
@@ -71,6 +98,11 @@ impl Scheduler {
         let moved = if hold { self.engine.hold(now, jobs) } else { self.engine.release(now, jobs) };
         let mut held = self.store.held(submission.id)?;
         for run in &moved {
+            self.note_jobs(
+                if hold { Change::Held } else { Change::Released },
+                *run,
+                &submission.job.user,
+            );
             let first = (run.first.0 - submission.tasks.start()) as u32;
             if hold {
                 held.insert_range(first..first + run.count);

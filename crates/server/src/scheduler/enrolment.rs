@@ -181,6 +181,19 @@ impl Scheduler {
     }
 
     pub(crate) fn check_still_vouched(&self, caller: &Caller) -> Result<(), Failure> {
+        if let Some((name, id)) = caller.token.as_ref().and_then(|it| it.origin.as_ref()) {
+            let node = self.nodes.find(name).map(|key| &self.nodes[key].record);
+            let node = node.filter(|it| !it.removed && it.revocation.is_none());
+            let enrolment = node.and_then(|it| it.enrolment.as_ref()).filter(|it| it.id == *id);
+            let needs_more = caller.has_powers || peer::is_privileged(caller.credentials.uid);
+            return match enrolment.map(|it| it.trust) {
+                Some(Trust::Admins) => Ok(()),
+                Some(Trust::Users) if !needs_more => Ok(()),
+                _ => Err(Failure::Unauthenticated(format!(
+                    "that token was made on {name}, which is no longer trusted so far"
+                ))),
+            };
+        }
         let Some((node, presented)) = &caller.voucher else { return Ok(()) };
         match self.check_voucher(node, presented, caller.credentials.uid)? == caller.has_powers {
             true => Ok(()),

@@ -1,5 +1,6 @@
 //! What administrators do to nodes, and the listing of them.
 
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use itertools::Itertools;
 use super::agents::reported;
 use super::nodes::{Admission, Failures, Node, NodeKey};
 use super::{Fault, Scheduler};
-use crate::convert::{self, numbers, seconds};
+use crate::convert::{self, number, numbers, seconds};
 
 const LONGEST_REASON: usize = 1000;
 
@@ -177,10 +178,11 @@ impl Scheduler {
         let withheld =
             node.withheld_gpus.iter().map(|(gpu, cause)| format!("GPU {gpu} is withheld: {cause}"));
         let reason = causes.iter().map(|(_, text)| text.clone()).chain(withheld).join("; ");
-        let usual = if node.runs_jobs() { NodeState::Up } else { NodeState::Login };
+        let mut occupants = BTreeMap::<String, u64>::new();
         let mut used: Amounts =
             [names::CPU, names::MEMORY, names::GPU].map(|it| (it.to_owned(), 0)).into();
         for running in node.jobs.iter().map(|job| &self.running[job]) {
+            *occupants.entry(running.account.user.clone()).or_default() += running.millicpus;
             let gpus = running.record.nodes[running.rank_of(key)].1.len() as u64;
             for (resource, amount) in [
                 (names::CPU, running.millicpus),
@@ -192,11 +194,15 @@ impl Scheduler {
         }
         NodeStatus {
             name: node.name().to_owned(),
-            state: causes.first().map_or(usual, |cause| cause.0),
+            state: self.state_of(node),
             reason: Some(reason).filter(|reason| !reason.is_empty()),
             capacity: numbers(&node.record.capacity),
             used: numbers(&used),
             jobs: node.jobs.iter().map(|job| job.0).collect(),
+            occupants: occupants
+                .into_iter()
+                .map(|(user, it)| (user, number(names::CPU, it as f64)))
+                .collect(),
             gpu_model: node.record.gpu_model.clone(),
             unused_gpus: node.unused_gpus.values().flatten().copied().sorted().collect(),
             withheld_gpus: node.withheld_gpus.keys().copied().collect(),
@@ -209,6 +215,11 @@ impl Scheduler {
                 certificate_expires: agent.info.certificate_expires_ms.map(seconds),
             }),
         }
+    }
+
+    pub(super) fn state_of(&self, node: &Node) -> NodeState {
+        let usual = if node.runs_jobs() { NodeState::Up } else { NodeState::Login };
+        self.causes(node).first().map_or(usual, |cause| cause.0)
     }
 
     /// Why a node takes no jobs, the weightiest cause first.

@@ -4,11 +4,13 @@
 //! fails, the engine is built again from the store, exactly as after a crash, and the server
 //! refuses changes until the store can be written again.
 
+mod accounts;
 mod administration;
 mod agents;
 mod amendments;
 mod attempts;
 mod bulletins;
+mod chronicle;
 mod control;
 mod cycles;
 mod enrolment;
@@ -24,10 +26,11 @@ mod restoration;
 mod restore;
 mod rosters;
 mod submit;
+mod tokens;
 mod update;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use apportion_api::Failure;
@@ -35,13 +38,15 @@ use apportion_api::node::ToAgent;
 use apportion_engine::{Engine, JobId, Policy, Time};
 use apportion_notation::policy::Orders;
 use apportion_store::records::{Amendments, Restoration};
-use apportion_store::{Error as StoreError, Store};
+use apportion_store::{Ended, Error as StoreError, Store};
 use apportion_trust::{Authority, Key};
 use itertools::Itertools;
 use tokio::sync::mpsc;
 
+use self::accounts::Accounts;
 use self::attempts::Running;
 pub use self::bulletins::{Bulletin, Event};
+use self::chronicle::Chronicle;
 pub use self::enrolment::check_name as check_node_name;
 use self::launch::Loaded;
 pub(crate) use self::nodes::ConnectionId;
@@ -49,6 +54,7 @@ use self::nodes::{NodeKey, Nodes};
 use crate::clock::{Clock, Reading};
 use crate::convert;
 use crate::rehearsal::Rehearsal;
+use crate::retention::Retention;
 
 /// A crash forgets at most this much of who used what.
 const USAGE_SAVE_PERIOD: Duration = Duration::from_secs(10);
@@ -81,6 +87,8 @@ pub struct Settings {
     pub node_lease: Option<Duration>,
     /// How long a node's certificate lasts.
     pub certificate_life: Duration,
+    /// Which ended jobs stay on record.
+    pub retention: Retention,
     /// Where news goes, if anywhere.
     pub bulletins: Option<mpsc::UnboundedSender<Bulletin>>,
 }
@@ -88,7 +96,14 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let certificate_life = Duration::from_secs(365 * 24 * 60 * 60);
-        Self { personal: false, orders: &[], node_lease: None, certificate_life, bulletins: None }
+        Self {
+            personal: false,
+            orders: &[],
+            node_lease: None,
+            certificate_life,
+            retention: Retention::default(),
+            bulletins: None,
+        }
     }
 }
 
@@ -98,6 +113,7 @@ enum Timer {
     Lease(NodeKey),
     Probation(NodeKey),
     Inquest(JobId),
+    Sample,
 }
 
 pub(crate) struct BatchResult {
@@ -128,6 +144,8 @@ pub(crate) struct Scheduler {
     /// Sent once the batch is on disk.
     outbox: Vec<(ConnectionId, ToAgent)>,
     bulletins: Vec<Bulletin>,
+    chronicle: Chronicle,
+    accounts: Accounts,
     /// The outbox renews a lease, which only a server that is still in charge may do.
     has_promised: bool,
     /// The submission last launched from, since an array's tasks come one after another.
@@ -170,6 +188,8 @@ impl Scheduler {
             restoration: None,
             outbox: Vec::new(),
             bulletins: Vec::new(),
+            chronicle: Chronicle::new(),
+            accounts: Accounts::new(),
             has_promised: false,
             loaded: None,
             is_changed: false,
@@ -277,6 +297,7 @@ impl Scheduler {
         if let Some(failure) = &failure {
             tracing::error!("{failure}");
             self.store.rollback();
+            self.chronicle.unwritten.clear();
             (self.outbox, self.bulletins, self.outage) =
                 (Vec::new(), Vec::new(), Some((failure.clone(), now)));
             let usage = self.engine.usage_snapshot(now);
@@ -305,20 +326,30 @@ impl Scheduler {
                 Timer::Lease(node) => self.check_lease(node)?,
                 Timer::Probation(node) => self.begin_probation(node),
                 Timer::Inquest(job) => self.close_inquest(job)?,
+                Timer::Sample => self.take_sample(at)?,
             }
         }
         self.continue_launches()?;
         self.end_overrides(now)?;
         self.settle_restoration()?;
         if self.restoration.is_none() {
+            let began = self.engine.next_wakeup().filter(|&it| it <= now).map(|_| Instant::now());
             self.engine.cycle(now);
+            began
+                .into_iter()
+                .for_each(|it| self.chronicle.counters.cycles.add(it.elapsed().as_secs_f64()));
         }
         self.carry_out_effects(None)?;
         // A restore charges running jobs from the last save, so no start may be long after one.
         if self.usage_is_stale && now >= self.usage_saved + USAGE_SAVE_PERIOD {
             self.save_usage(now)?;
         }
+        self.write_chronicle()?;
+        let began = Instant::now();
         let changed = self.store.commit()?;
+        if changed {
+            self.chronicle.counters.commits.add(began.elapsed().as_secs_f64());
+        }
         if self.scrub_at.take_if(|at| *at <= now).is_some() {
             self.store.scrub();
             self.loaded = None;
@@ -343,6 +374,17 @@ impl Scheduler {
             // Their keepers still have every exit that was not recorded, and say so on return.
             self.hang_up_on_all();
         }
+    }
+
+    pub(crate) fn forget(
+        &mut self,
+        ended: &[Ended],
+        kept_events: u64,
+        kept_acts: u64,
+    ) -> Result<(), Fault> {
+        self.check_writable()?;
+        self.store.forget(ended)?;
+        Ok(self.store.clear_away(kept_events, kept_acts)?)
     }
 
     /// Saves what would otherwise be saved in a moment.

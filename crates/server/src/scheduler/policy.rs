@@ -8,6 +8,7 @@ use apportion_notation::policy::{self, Review};
 
 use super::{Fault, Scheduler};
 use crate::caller::Caller;
+use crate::convert::revision_of;
 
 impl Scheduler {
     pub(super) fn read_policy(
@@ -66,6 +67,14 @@ impl Scheduler {
                 .push(format!("{} is not set aside while there is no queue {}", it.node, it.queue));
         }
         Ok((policy, warnings))
+    }
+
+    /// Keeps two administrators from undoing each other's edits unawares.
+    pub(crate) fn check_revision(&self, caller: &Caller, revision: &str) -> Result<(), Fault> {
+        caller.check_admin(self.engine.policy(), "apply a policy")?;
+        let changed =
+            || Failure::Conflict("the policy has been changed since you read it".to_owned()).into();
+        (revision_of(&self.store.policy()?) == revision).then_some(()).ok_or_else(changed)
     }
 
     /// Puts a policy in force, whole or not at all, and returns what its author should know.

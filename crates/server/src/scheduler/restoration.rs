@@ -141,6 +141,7 @@ impl Scheduler {
             ending,
             exit_code: None,
             peak_memory: None,
+            cpu_ms: None,
             opened_log: true,
         }
     }

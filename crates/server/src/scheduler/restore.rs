@@ -58,6 +58,8 @@ impl Scheduler {
             (self.read_policy(&document, &Amounts::new())?, self.store.amendments()?);
         self.engine = Engine::new(then, Policy::default());
         self.put_in_force_at(then);
+        self.accounts.charged_until = self.store.charged_until()?;
+        self.chronicle.evictions = self.store.evictions()?;
         self.restoration = self.store.restoration()?;
         self.engine.set_paused(self.store.paused()?);
         (self.running, self.loaded, self.stopped) = Default::default();

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use apportion_api::why::Why;
 use apportion_api::{Array, Command, Failure, NewJob, Response, State};
 use apportion_engine::{
-    Constraint, Credential, Engine, Identity, JobRange, Policy, RouteError, Submission, Time,
+    Constraint, Credential, Engine, Identity, JobId, JobRange, Policy, RouteError, Submission, Time,
 };
 use apportion_notation::{explain, label, name};
-use apportion_store::records::{self, Secrets, Verdict};
+use apportion_store::records::{self, Change, Secrets, Verdict};
 use roaring::RoaringBitmap;
 use serde_bytes::ByteBuf;
 
@@ -47,6 +47,11 @@ impl Scheduler {
         let stored = self.store.add(uid, &key, record, &command, &secrets)?;
         let submission = convert::submission(&stored, after, self.nodes.barriers(uid));
         enter(&mut self.engine, now, &submission, hold);
+        self.note_jobs(
+            Change::Submitted,
+            JobRange { first: JobId(stored.id), ..submission.jobs },
+            &stored.job.user,
+        );
         if hold {
             let mut held = RoaringBitmap::new();
             held.insert_range(0..submission.jobs.count);
@@ -106,6 +111,11 @@ impl Scheduler {
         }
         complete(&mut record, policy)?;
         self.nodes.check_accepts(caller.credentials.uid)?;
+        for id in &record.after {
+            let missing =
+                || Failure::Invalid(format!("cannot run after job {id}: there is no such job"));
+            self.store.submission(*id)?.ok_or_else(missing)?;
+        }
         Ok(Prepared { after: self.unfinished(&record.after)?, record, command, secrets })
     }
 
@@ -113,9 +123,8 @@ impl Scheduler {
     pub(super) fn unfinished(&self, ids: &[u64]) -> Result<Vec<JobRange>, Fault> {
         let mut unfinished = Vec::new();
         for &id in ids {
-            let missing =
-                || Failure::Invalid(format!("cannot run after job {id}: there is no such job"));
-            let submission = self.store.submission(id)?.ok_or_else(missing)?;
+            // It has been forgotten. Had it not succeeded, what waits for it would have been cancelled.
+            let Some(submission) = self.store.submission(id)? else { continue };
             let jobs = job_range(submission.select(id));
             let (succeeded, hopeless) = if id == submission.id {
                 let counts = submission.counts;
@@ -274,7 +283,7 @@ fn split(job: NewJob, caller: &Caller) -> (records::Job, records::Command, Secre
         protect: job.protect || job.terminal.is_some(),
         terminal: job.terminal.map(|size| (size.rows, size.columns)),
         notify: job.notify,
-        origin: caller.voucher.as_ref().map(|(node, _)| node.clone()),
+        origin: caller.node().cloned(),
         warning: job.warning.map(|warning| (warning.signal, warning.lead_ms)),
         indexes: indexes.map(|run| (run.start, run.count, run.step)).collect(),
         throttle: job.array.as_ref().and_then(|array| array.throttle),

@@ -1,9 +1,9 @@
 //! Edits a job that waits, in place.
 
 use apportion_api::{Failure, Revision};
-use apportion_engine::Credential;
+use apportion_engine::{Credential, JobId, JobRange};
 use apportion_notation::explain;
-use apportion_store::records::{Job, Submission};
+use apportion_store::records::{Change, Job, Submission};
 
 use super::submit::{complete, route_failure, validate_record};
 use super::{Fault, Scheduler};
@@ -41,6 +41,11 @@ impl Scheduler {
             .check_revision(&revised)
             .map_err(|it| Failure::Invalid(explain::refusal(&it)))?;
         self.store.update(&stored)?;
+        self.note_jobs(
+            Change::Updated,
+            JobRange { first: JobId(id), ..revised.jobs },
+            &stored.job.user,
+        );
         self.loaded = None;
         self.engine
             .revise(self.clock.now(), &revised)

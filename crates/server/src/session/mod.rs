@@ -1,12 +1,14 @@
 //! A client's requests, each passed to the scheduler or answered from the store.
 
+mod access;
 mod doctor;
+mod figures;
 mod steps;
 mod views;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use apportion_api::administration::Administration;
 use apportion_api::frame::Link;
@@ -14,27 +16,36 @@ use apportion_api::{Action, Failure, NewJob, Request, Response};
 use apportion_engine::{Identity, Subject};
 use apportion_notation::document::Document;
 use apportion_notation::usage;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use crate::caller::{self, Caller};
-use crate::connection::Shared;
 use crate::convert::{self, share_row};
-use crate::listing;
+use crate::keyring::Kind;
+use crate::ration::Ration;
 use crate::scheduler::{Fault, Scheduler};
+use crate::shared::Shared;
+use crate::{listing, search};
 
 const MOST_IDS: usize = 1_000_000;
 
-pub(crate) struct Session {
+/// How long a costly look may wait for its turn.
+const LONGEST_QUEUE: Duration = Duration::from_secs(5);
+
+/// One caller's requests.
+#[derive(Clone, Debug)]
+pub struct Session {
     shared: Arc<Shared>,
     caller: Arc<Caller>,
     changes: watch::Receiver<()>,
     opened: Instant,
+    is_onlooker: bool,
 }
 
 impl Session {
     pub(crate) fn new(shared: Arc<Shared>, caller: Arc<Caller>) -> Self {
         let changes = shared.scheduler.changes.clone();
-        Self { shared, caller, changes, opened: Instant::now() }
+        let is_onlooker = caller.token.as_ref().is_some_and(|it| it.read_only);
+        Self { shared, caller, changes, opened: Instant::now(), is_onlooker }
     }
 
     pub(crate) async fn serve(mut self, mut link: Link) -> io::Result<()> {
@@ -50,13 +61,22 @@ impl Session {
         }
     }
 
-    async fn answer(&mut self, request: Request) -> Result<Response, Failure> {
-        let (scheduler, caller) = (self.shared.scheduler.clone(), Arc::clone(&self.caller));
-        if caller.voucher.is_some() {
-            // The node may have been revoked, or the user's job there may have ended.
-            let caller = Arc::clone(&caller);
-            scheduler.read(move |it| it.check_still_vouched(&caller)).await??;
+    /// Carries a request out, if the caller may make it.
+    pub async fn answer(&mut self, request: Request) -> Result<Response, Failure> {
+        self.check_standing().await?;
+        if !request.only_looks() {
+            self.check_not_read_only()?;
         }
+        let may_wait = matches!(request, Request::Events(_) | Request::Log { .. });
+        let answer = self.dispatch(request).await?;
+        if may_wait {
+            self.check_standing().await?;
+        }
+        Ok(answer)
+    }
+
+    async fn dispatch(&mut self, request: Request) -> Result<Response, Failure> {
+        let (scheduler, caller) = (self.shared.scheduler.clone(), Arc::clone(&self.caller));
         match request {
             Request::StartStep(address, step) => self.start_step(address, *step).await,
             Request::Step(address, call) => self.call_step(address, call).await,
@@ -92,13 +112,33 @@ impl Session {
             Request::Control(action, ids) => {
                 self.control(action, ids.into()).await.map(Response::Changed)
             }
-            Request::Jobs { filter, from } => {
+            Request::Jobs { filter, from, most } => {
                 let viewer = self.viewer().await?;
-                let (rows, next) =
-                    self.query(move |store| listing::page(store, &filter, from, viewer)).await?;
+                let (rows, next) = self
+                    .query(move |store| search::page(store, &filter, (from, most), viewer))
+                    .await?;
                 Ok(Response::Jobs { rows: self.explain_waits(rows).await?, next })
             }
+            Request::Rows(ids) => {
+                let viewer = self.viewer().await?;
+                let rows = self.query(move |store| search::rows(store, &ids, viewer)).await?;
+                Ok(Response::Jobs { rows: self.explain_waits(rows).await?, next: None })
+            }
             Request::Show(id) => Ok(Response::Job(Box::new(self.show(id).await?))),
+            Request::Consumption(id) => self.consumption(id).await.map(Response::Consumption),
+            Request::Overview => Ok(Response::Overview(Box::new(self.overview().await?))),
+            Request::ShareHistory(span) => {
+                self.share_history(span).await.map(Response::ShareHistory)
+            }
+            Request::Report(query) => self.report(query).await.map(Response::Report),
+            Request::Events(after) => self.events(after).await,
+            Request::CreateToken(new) => {
+                self.make_token(new, Kind::Stored).await.map(Response::Token)
+            }
+            Request::RevokeToken(id) => self.revoke_token(id).await.map(Response::Done),
+            Request::SignIn { digest, for_wall } => {
+                self.sign_in(digest, for_wall).await.map(Response::SignIn)
+            }
             Request::Progress { ids, seen } => {
                 let ids: Arc<[u64]> = ids.into();
                 loop {
@@ -107,30 +147,34 @@ impl Session {
                     if Some(progress) != seen {
                         return Ok(Response::Progress(progress));
                     }
-                    self.pause(None).await;
+                    self.pause(None).await?;
                 }
             }
             Request::Log { id, offset, follow } => self.log(id, offset, follow).await,
             Request::Shares => {
-                let shares = scheduler.read(|it| it.engine.shares(it.clock.now())).await?;
+                let shares = self.survey(|it| it.engine.shares(it.clock.now())).await?;
                 Ok(Response::Shares(shares.into_iter().map(share_row).collect()))
             }
             Request::Cycle(action) => {
                 scheduler.write(move |it| it.steer(&caller, action)).await.map(Response::Plan)
             }
             Request::Policy => {
-                let nodes = scheduler
-                    .read(|it| it.engine.nodes().cloned().map(convert::node_row).collect())
+                let nodes = self
+                    .survey(|it| it.engine.nodes().cloned().map(convert::node_row).collect())
                     .await?;
-                Ok(Response::Policy { text: self.query(|store| Ok(store.policy()?)).await?, nodes })
+                let text = self.query(|store| Ok(store.policy()?)).await?;
+                Ok(Response::Policy { revision: convert::revision_of(&text), text, nodes })
             }
-            Request::ApplyPolicy { name, text, dry_run: false } => {
+            Request::ApplyPolicy { name, text, replaces, dry_run: false } => {
                 let apply = move |it: &mut Scheduler| {
+                    replaces
+                        .iter()
+                        .try_for_each(|revision| it.check_revision(&caller, revision))?;
                     it.apply_policy(&caller, &Document { name, text }, None)
                 };
                 scheduler.write(apply).await.map(Response::Applied)
             }
-            Request::ApplyPolicy { name, text, dry_run: true } => {
+            Request::ApplyPolicy { name, text, dry_run: true, .. } => {
                 let preview = self.rehearse(move |it| {
                     let (policy, warnings) =
                         it.review_policy(&caller, &Document { name, text }, None)?;
@@ -155,9 +199,37 @@ impl Session {
         &self,
         copy: impl FnOnce(&mut Scheduler) -> Result<Work, Fault> + Send + 'static,
     ) -> Result<T, Failure> {
+        let ration = self.await_ration(&self.shared.copies).await?;
         let turn = Arc::clone(&self.shared.stage).lock_owned().await;
-        let work = self.shared.scheduler.read(|it| it.attempt(copy)).await??;
+        let work = self.shared.scheduler.read(|it| spending(ration, || it.attempt(copy))).await??;
         blocking(move || (work(), turn).0).await
+    }
+
+    /// For a look whose cost grows with the cluster.
+    async fn survey<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
+    ) -> Result<T, Failure> {
+        let ration = self.await_ration(&self.shared.listings).await?;
+        self.shared.scheduler.read(|it| spending(ration, || look(it))).await
+    }
+
+    /// Only callers with tokens are rationed, since pages and scripts ask without end.
+    async fn await_ration(
+        &self,
+        ration: &Arc<Mutex<Ration>>,
+    ) -> Result<Option<OwnedMutexGuard<Ration>>, Failure> {
+        if self.caller.token.is_none() {
+            return Ok(None);
+        }
+        let ration = tokio::time::timeout(LONGEST_QUEUE, Arc::clone(ration).lock_owned()).await;
+        let ration = ration.map_err(|_| {
+            Failure::Busy("too many are asking for this; try again shortly".to_owned())
+        })?;
+        if !ration.delay().is_zero() {
+            tokio::time::sleep(ration.delay()).await;
+        }
+        Ok(Some(ration))
     }
 
     async fn control(&self, action: Action, ids: Arc<[u64]>) -> Result<Vec<u64>, Failure> {
@@ -171,6 +243,12 @@ impl Session {
             result => result,
         }
     }
+}
+
+fn spending<T>(ration: Option<OwnedMutexGuard<Ration>>, work: impl FnOnce() -> T) -> T {
+    let (began, result) = (Instant::now(), work());
+    ration.into_iter().for_each(|mut it| it.spend(began.elapsed()));
+    result
 }
 
 /// Whom a change of usage is about. A user's groups say where their jobs go.

@@ -76,7 +76,7 @@ impl Session {
                         other.err().unwrap_or_default()
                     )));
                 }
-                (None, true) => self.pause(Some(LOOK_AGAIN)).await,
+                (None, true) => self.pause(Some(LOOK_AGAIN)).await?,
                 (None, false) => {
                     return Err(Failure::Unavailable(format!(
                         "the job has ended, and {node} is out of contact"

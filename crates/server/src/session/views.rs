@@ -5,13 +5,17 @@ use std::time::Duration;
 
 use apportion_api::administration::AuditRow;
 use apportion_api::node::{Answer, LogChunk, Question};
-use apportion_api::{Failure, JobDetail, JobRow, Listing, Response, State, Tenure};
+use apportion_api::{
+    Consumption, Failure, JobDetail, JobRow, Listing, Progress, Response, State, Tenure,
+};
 use apportion_engine::{self as engine, JobId};
 use apportion_notation::explain;
 use apportion_store::Reader;
+use futures_util::future::join_all;
 
-use super::{Session, blocking};
+use super::Session;
 use crate::convert::{self, seconds};
+use crate::handle::stopping;
 use crate::listing::{self, LogSource, Viewer};
 use crate::scheduler::Fault;
 
@@ -20,6 +24,7 @@ use crate::scheduler::Fault;
 const SLOWEST_LOOK: Duration = Duration::from_millis(50);
 /// The same, for how long a log may grow unnoticed.
 const SLOWEST_LOG_LOOK: Duration = Duration::from_millis(200);
+const LONGEST_MEASURING: Duration = Duration::from_secs(1);
 /// The most entries of the audit log that one answer has.
 const MOST_ACTS: u32 = 50_000;
 
@@ -42,7 +47,7 @@ impl Session {
     pub(super) async fn show(&self, id: u64) -> Result<JobDetail, Failure> {
         let viewer = self.viewer().await?;
         let mut detail = self.query(move |store| listing::detail(store, id, viewer)).await?;
-        if detail.tasks.is_none() {
+        if detail.row.tasks.is_none() {
             detail.row = self.explain_waits(vec![detail.row]).await?.remove(0);
             detail.tenure =
                 self.shared.scheduler.read(move |it| it.engine.tenure(JobId(id))).await?.map(
@@ -57,18 +62,40 @@ impl Session {
         Ok(detail)
     }
 
+    pub(super) async fn consumption(&self, id: u64) -> Result<Option<Consumption>, Failure> {
+        self.query(move |store| listing::find(store, id)).await?;
+        let asked = self.shared.scheduler.read(move |it| it.ask_consumption(JobId(id))).await?;
+        let answers =
+            tokio::time::timeout(LONGEST_MEASURING, join_all(asked)).await.unwrap_or_default();
+        let each = answers.into_iter().map(|answer| match answer {
+            Ok(Ok(Answer::Consumption(it))) => it.filter(|it| (0.0..1e15).contains(&it.cpu_s)),
+            _ => None,
+        });
+        let add = |a: Consumption, b: Consumption| Consumption {
+            cpu_s: a.cpu_s + b.cpu_s,
+            memory: a.memory.saturating_add(b.memory),
+        };
+        Ok(each.reduce(|a, b| Some(add(a?, b?))).flatten())
+    }
+
     pub(super) async fn list(&self, listing: Listing) -> Result<Response, Failure> {
         let scheduler = &self.shared.scheduler;
         match listing {
-            Listing::Nodes => scheduler.read(|it| Response::Nodes(it.node_rows())).await,
-            Listing::Usage => scheduler.read(|it| Response::Usage(it.usage_rows())).await,
+            Listing::Nodes => self.survey(|it| Response::Nodes(it.node_rows())).await,
+            Listing::Usage => self.survey(|it| Response::Usage(it.usage_rows())).await,
             Listing::SetAside => scheduler.read(|it| Response::SetAside(it.set_aside_rows())).await,
             Listing::Maintenance => {
                 scheduler.read(|it| Response::Maintenance(it.maintenance_rows())).await
             }
-            Listing::Audit(most) => {
+            Listing::Tokens => {
+                let Viewer { uid, admin } = self.viewer().await?;
+                Ok(Response::Tokens(self.shared.keyring.rows((!admin).then_some(uid))))
+            }
+            Listing::Audit { most, before } => {
                 let acts = self
-                    .query(move |store| Ok(store.acts(most.min(MOST_ACTS))?))
+                    .query(move |store| {
+                        Ok(store.acts(before.unwrap_or(u64::MAX), most.min(MOST_ACTS))?)
+                    })
                     .await?
                     .into_iter();
                 let rows = acts.map(|(id, act)| AuditRow {
@@ -134,23 +161,28 @@ impl Session {
             let growing = (state != State::Pending).then(|| {
                 (self.opened.elapsed() / 10).clamp(Duration::from_millis(10), SLOWEST_LOG_LOOK)
             });
-            self.pause(growing).await;
+            self.pause(growing).await?;
         }
     }
 
-    /// Waits for a commit, or at most `longest`.
-    pub(super) async fn pause(&mut self, longest: Option<Duration>) {
+    /// Waits for a commit, or at most `longest`. Fails if the server has stepped down.
+    pub(super) async fn pause(&mut self, longest: Option<Duration>) -> Result<(), Failure> {
         let least = (self.opened.elapsed() / 10).min(SLOWEST_LOOK);
         let start = tokio::time::Instant::now();
-        let _ =
-            tokio::time::timeout(longest.unwrap_or(Duration::MAX), self.changes.changed()).await;
+        let changed =
+            tokio::time::timeout(longest.unwrap_or(Duration::MAX), self.changes.changed());
+        changed.await.unwrap_or(Ok(())).map_err(|_| stopping())?;
         if least.as_millis() > 0 {
             tokio::time::sleep_until(start + least).await;
         }
         self.changes.mark_unchanged();
+        Ok(())
     }
 
     pub(super) async fn viewer(&self) -> Result<Viewer, Failure> {
+        if self.is_onlooker {
+            return Ok(Viewer::ANYONE);
+        }
         let (caller, uid) = (Arc::clone(&self.caller), self.caller.credentials.uid);
         let admin =
             self.shared.scheduler.read(move |it| caller.is_admin(it.engine.policy())).await?;
@@ -166,12 +198,11 @@ impl Session {
             for row in &mut rows {
                 match row.state {
                     State::Pending => {
+                        // An array's last task stands for it.
+                        let job = JobId(row.id + row.tasks.map_or(0, Progress::total));
                         // With no answer, it has moved on since the store was read.
-                        let reason = || {
-                            explain::wait(
-                                &it.engine.wait(JobId(row.id)).unwrap_or(engine::Wait::Turn),
-                            )
-                        };
+                        let reason =
+                            || explain::wait(&it.engine.wait(job).unwrap_or(engine::Wait::Turn));
                         let wait = outage.clone().unwrap_or_else(reason);
                         row.reason = Some(
                             row.reason
@@ -188,23 +219,10 @@ impl Session {
         explain.await
     }
 
-    /// Reads the store on another thread.
     pub(super) async fn query<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Reader) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Failure> {
-        let shared = Arc::clone(&self.shared);
-        let result = blocking(move || {
-            let readers = || shared.idle_readers.lock().expect("a panic ends the process");
-            let idle = readers().pop();
-            let reader = idle.map_or_else(|| Reader::open(&shared.store), Ok)?;
-            let result = reader.snapshot(query)?;
-            readers().push(reader);
-            result
-        });
-        result.await?.map_err(|fault| match fault {
-            Fault::Refused(failure) => failure,
-            error => Failure::Unavailable(format!("the server cannot read its state: {error}")),
-        })
+        self.shared.query(query).await
     }
 }

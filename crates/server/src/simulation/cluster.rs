@@ -104,7 +104,14 @@ pub(super) struct Cluster {
 
 fn caller() -> Caller {
     let identity = Identity { user: "root".to_owned(), groups: Vec::new() };
-    Caller { credentials: Credentials::default(), identity, voucher: None, has_powers: true }
+    Caller {
+        credentials: Credentials::default(),
+        identity,
+        voucher: None,
+        has_powers: true,
+        token: None,
+        account: None,
+    }
 }
 
 fn key(number: u64) -> [u8; 16] {

@@ -4,10 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
 use apportion_agent::keeper::imitation::{Happening, Process};
+use apportion_api::event::EventKind;
 use apportion_api::keeper::{AttemptId, Status};
 use apportion_store::Reader;
-use apportion_store::records::{Ending, Verdict};
+use apportion_store::records::{Ending, Submission, Verdict};
 use itertools::Itertools;
+
+use crate::events;
+use crate::report::report;
 
 use super::cluster::Work;
 use super::host::{CPUS, GPUS};
@@ -151,5 +155,26 @@ impl Observer {
                 attempts.iter().flat_map(|it| &it.end).map(|end| &end.ending).dedup_with_count();
             assert!(is_right, "job {job}, {work:?}, ended wrongly: {:?}", endings.collect_vec());
         }
+        check_totals(store, &stored);
     }
+}
+
+/// Whatever failed on the way, the totals and the events have each attempt once.
+fn check_totals(store: &Reader, stored: &[Submission]) {
+    let (mut cpu_ms, mut starts) = (0, 0);
+    for Submission { id, job, .. } in stored {
+        for attempt in store.course(*id..=*id).unwrap().attempts_of(*id) {
+            let length = attempt.end.as_ref().unwrap().at as i64 - attempt.started as i64;
+            cpu_ms += length * (job.millicpus * attempt.nodes.len() as u64 / 1000) as i64;
+            starts += 1;
+        }
+    }
+    let total = report(store, &Default::default()).unwrap().remove(0);
+    assert_eq!(total.succeeded + total.failed + total.cancelled, stored.len() as u64);
+    assert_eq!((total.hours["cpu"] * 3_600_000.0).round() as i64, cpu_ms);
+    let mut kinds = Vec::new();
+    while let more @ [_, ..] = &events::after(store, kinds.len() as u64).unwrap()[..] {
+        kinds.extend(more.iter().map(|it| it.kind));
+    }
+    assert_eq!(kinds.iter().filter(|&&it| it == EventKind::Started).count(), starts);
 }

@@ -119,7 +119,7 @@ impl Sqlite {
     fn open(path: &Path, flags: OpenFlags) -> Result<Self> {
         let connection =
             Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
-        connection.set_prepared_statement_cache_capacity(64);
+        connection.set_prepared_statement_cache_capacity(128);
         connection.busy_timeout(PATIENCE)?;
         Ok(Self { connection, check_first: false, damaged: Cell::new(false) })
     }

@@ -49,7 +49,7 @@ fn a_restore_has_all_that_was_committed_and_reuses_no_id(site: &Site) {
     assert!(restore(&second, &Location::memory()).unwrap().first_id > 107_000_000);
     assert_eq!([400, 401].map(|key| add(&mut store, key, 0)), [97_000_000, 97_000_001]);
     store.add_act(None, &act("third")).unwrap();
-    assert_eq!(store.acts(1).unwrap(), [(3, act("third"))]);
+    assert_eq!(store.acts(u64::MAX, 1).unwrap(), [(3, act("third"))]);
 }
 
 fn a_backup_under_load_is_of_one_moment(site: &Site) {

@@ -17,10 +17,13 @@ fn a_changed_record_is_reported_by_its_table_and_key(site: &Site) {
     let (location, mut store) = site.store();
     fill(&mut store);
     store.check().unwrap();
-    site.tamper(&location, "UPDATE commands SET record = substr(record, 2) WHERE submission = 280");
+    site.tamper(
+        &location,
+        "UPDATE records SET command = substr(command, 2) WHERE submission = 280",
+    );
     let file = site.path();
     for failed in [store.command(280).map(drop), store.check(), backup(&location, &file)] {
-        assert_reports(&failed.unwrap_err(), "table commands, row 280");
+        assert_reports(&failed.unwrap_err(), "table records, row 280");
     }
     assert!(!file.exists());
 }

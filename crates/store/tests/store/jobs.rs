@@ -117,7 +117,7 @@ fn nodes_acts_and_settings_are_kept_in_order(site: &Site) {
     store.commit().unwrap();
     let reader = Reader::open(&location).unwrap();
     assert_eq!(reader.nodes().unwrap(), [node("B", 3), node("a", 2), node("b", 4)]);
-    assert_eq!(reader.acts(2).unwrap(), [(3, act("B")), (4, act("b"))]);
+    assert_eq!(reader.acts(u64::MAX, 2).unwrap(), [(3, act("B")), (4, act("b"))]);
     assert_eq!(reader.act_with(b"key").unwrap(), Some(act("a")));
     assert!(reader.policy().unwrap() == "b" && reader.paused().unwrap());
 }

@@ -24,6 +24,7 @@ mod copies;
 mod damage;
 #[cfg(feature = "postgres-tests")]
 mod failover;
+mod history;
 mod jobs;
 mod locations;
 #[cfg(feature = "postgres-tests")]

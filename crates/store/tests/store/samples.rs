@@ -2,9 +2,9 @@
 
 use apportion_store::records::{
     Act, Attempt, Cancellation, CancellationCause, Command, End, Ending, Invitation, Job, Node,
-    Secrets, Trust,
+    Sample, Secrets, Trust,
 };
-use apportion_store::{Reader, Result, Store};
+use apportion_store::{Account, Reader, Result, Store};
 
 /// With no tasks, one that is not an array.
 pub(crate) fn job(tasks: u32) -> Job {
@@ -17,7 +17,14 @@ pub(crate) fn secrets(environment: &[u8]) -> Secrets {
 }
 
 pub(crate) fn attempt(ending: Option<Ending>) -> Attempt {
-    let end = |ending| End { at: 2, ending, exit_code: None, peak_memory: None, opened_log: true };
+    let end = |ending| End {
+        at: 2,
+        ending,
+        exit_code: None,
+        peak_memory: None,
+        cpu_ms: None,
+        opened_log: true,
+    };
     let nodes = vec![("n1".to_owned(), vec![])];
     Attempt { started: 1, nodes, booked_memory: 1, end: ending.map(end), ..Attempt::default() }
 }
@@ -74,6 +81,8 @@ pub(crate) fn fill(store: &mut Store) {
     }
     store.add_act(None, &act("first")).unwrap();
     store.add_act(Some(b"key"), &act("second")).unwrap();
+    store.add_to_totals(20300301, &Account::default(), |it| it.started += 1).unwrap();
+    store.put_sample(10, 20, &Sample::default(), 5).unwrap();
     store.set_policy("policy").unwrap();
     store.set_authority(b"private").unwrap();
     store.commit().unwrap();
@@ -89,6 +98,7 @@ pub(crate) fn contents(reader: &Reader) -> Result<String> {
         text += &format!("{:?}", reader.command(submission.id)?);
     }
     let jobs = (reader.course(0..=u64::MAX)?, reader.submitted_with(7, &300_u64.to_be_bytes())?);
-    let rest = (reader.nodes()?, reader.acts(9)?, reader.policy()?, reader.authority()?);
-    Ok(text + &format!("{jobs:?}{rest:?}"))
+    let rest = (reader.nodes()?, reader.acts(u64::MAX, 9)?, reader.policy()?, reader.authority()?);
+    reader.totals(0..=u32::MAX, |day, account, it| text += &format!("{day}{account:?}{it:?}"))?;
+    Ok(text + &format!("{jobs:?}{rest:?}{:?}", reader.samples(10, 0)?))
 }

@@ -3,6 +3,7 @@
 pub(crate) mod agent;
 pub(crate) mod offer;
 pub(crate) mod server;
+mod web;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
@@ -43,14 +44,18 @@ fn interruption() -> Result<impl Future<Output = Result<()>>> {
 
 /// `HOST` or `HOST:PORT`, as the latter.
 fn address(text: &str) -> Result<String, String> {
+    address_with(text, DEFAULT_PORT)
+}
+
+fn address_with(text: &str, usual_port: u16) -> Result<String, String> {
     let is_name = |host: &str| {
         !host.is_empty() && host.chars().all(|it| it.is_ascii_alphanumeric() || "-._".contains(it))
     };
     let is_host =
         |host: &str| is_name(host) || host.trim_matches(['[', ']']).parse::<Ipv6Addr>().is_ok();
     match (text.parse::<IpAddr>(), text.rsplit_once(':')) {
-        (Ok(ip), _) => Ok(std::net::SocketAddr::new(ip, DEFAULT_PORT).to_string()),
-        _ if is_host(text) && text.parse::<u16>().is_err() => Ok(format!("{text}:{DEFAULT_PORT}")),
+        (Ok(ip), _) => Ok(std::net::SocketAddr::new(ip, usual_port).to_string()),
+        _ if is_host(text) && text.parse::<u16>().is_err() => Ok(format!("{text}:{usual_port}")),
         (_, Some((host, port))) if is_host(host) && port.parse::<u16>().is_ok() => {
             Ok(text.to_owned())
         }

@@ -12,7 +12,7 @@ use apportion_engine::Amounts;
 use apportion_notation::document::Document;
 use apportion_notation::policy::{self, Orders};
 use apportion_notation::quantity;
-use apportion_server::{Bulletin, Event, Server, Settings};
+use apportion_server::{Bulletin, Event, Retention, Server, Settings};
 use apportion_store::Location;
 use clap::Args;
 use itertools::Itertools;
@@ -21,6 +21,7 @@ use tokio::sync::mpsc;
 
 use super::agent::{lasting_name, new_agent, own_folder};
 use super::offer::{Offer, Surroundings, Survey};
+use super::web::Web;
 use super::{address, host_name, interruption, program, runtime, start_log, state_folder};
 use crate::commands::state::{StoreChoice, has_own_state};
 use crate::table::{say, warn};
@@ -52,20 +53,32 @@ pub(crate) struct ServerAlone {
     /// A program that passes on news: of a job with --notify, an unused GPU, or an ailing node
     #[arg(long, value_name = "PROGRAM", value_parser = program)]
     notice_hook: Option<PathBuf>,
+    /// How long a job that has ended stays on record; reports keep its totals for good [default: 400d]
+    #[arg(long, value_name = "DURATION", value_parser = values::at_least::<1000>)]
+    keep_for: Option<Duration>,
+    /// How many such jobs stay at most [default: 1000000]
+    #[arg(long, value_name = "N")]
+    keep_jobs: Option<u64>,
+    #[command(flatten)]
+    web: Web,
 }
 
 #[derive(Debug, Default, Args)]
 pub(crate) struct Up {
     #[command(flatten)]
-    server: ServerAlone,
-    #[command(flatten)]
     offer: Offer,
     #[command(flatten)]
     surroundings: Surroundings,
+    #[command(flatten)]
+    server: ServerAlone,
 }
 
-/// Where a server listens, and whether it was told to.
-type Listening = (SocketAddr, bool);
+/// Where a server listens.
+struct Listening {
+    /// For other machines, and whether it was told to.
+    network: Option<(SocketAddr, bool)>,
+    web: Option<String>,
+}
 
 impl ServerAlone {
     /// Refuses to start an empty cluster where its administrator surely means an existing one.
@@ -108,12 +121,7 @@ impl ServerAlone {
         Ok(document)
     }
 
-    fn open(
-        &self,
-        folder: &Path,
-        is_up: bool,
-        orders: Orders,
-    ) -> Result<(Server, Option<Listening>)> {
+    fn open(&self, folder: &Path, is_up: bool, orders: Orders) -> Result<(Server, Listening)> {
         machine::allow_many_files();
         let personal = is_up && !geteuid().is_root();
         let store = self.store.locate(folder)?;
@@ -139,16 +147,28 @@ impl ServerAlone {
             orders,
             node_lease: self.node_lease,
             certificate_life: self.certificate_life.unwrap_or(usual.certificate_life),
+            retention: Retention {
+                age: self.keep_for.unwrap_or(usual.retention.age),
+                jobs: self.keep_jobs.unwrap_or(usual.retention.jobs),
+            },
             bulletins: self.notice_hook.clone().map(post_with),
         };
+        let site = self.web.open(folder, orders)?;
         let options = apportion_server::Options {
             folder: folder.to_owned(),
             store,
             network,
+            web: site.as_ref().map(|it| it.url().to_owned()),
             expects_agent: is_up,
             settings,
         };
-        Ok((Server::open(options, lock)?, listen.map(|address| (address, asked.is_some()))))
+        let listening = Listening {
+            network: listen.map(|address| (address, asked.is_some())),
+            web: options.web.clone(),
+        };
+        let server = Server::open(options, lock)?;
+        site.into_iter().try_for_each(|site| site.serve(server.entrance()))?;
+        Ok((server, listening))
     }
 }
 
@@ -226,8 +246,11 @@ fn say_stopped(running: Option<usize>) {
     });
 }
 
-fn say_listening(listening: Option<Listening>) {
-    match listening {
+fn say_listening(listening: Listening) {
+    listening.web.iter().for_each(|url| {
+        say(&format!("the dashboard is at {url}; `apportion web` prints a link that signs you in"))
+    });
+    match listening.network {
         Some((address, false)) => {
             say(&format!("listening on {address}; --listen lets other machines join"))
         }

@@ -2,23 +2,41 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use apportion_api::{JobFilter, JobRow};
 use apportion_engine::{MILLICPUS_PER_CPU, NodeSpec};
+use apportion_front::time;
 use apportion_notation::document::Document;
 use apportion_notation::policy::{self, Orders};
 use apportion_sim::{Log, LoggedJob, Scenario};
 
 use crate::connection::Connection;
 
+pub(super) const POLICY: &str = "the policy in force";
+
 pub(super) fn read(
     mut connection: Connection,
+    since: Option<Duration>,
     nodes: Option<Vec<NodeSpec>>,
     orders: Orders,
 ) -> Result<Scenario> {
     let (text, present) = connection.policy()?;
     let mut log = Log::history();
-    connection.jobs(&JobFilter { ended: true, user: None, id: None }, |_, rows| {
+    let (earliest, mut first) = (since.map_or(0.0, |it| time::now() - it.as_secs_f64()), None);
+    if since.is_some() {
+        let newest = JobFilter { whole_arrays: true, newest_first: true, ..JobFilter::default() };
+        connection.jobs(&newest, |_, rows| {
+            first = rows
+                .iter()
+                .take_while(|it| it.submitted >= earliest)
+                .last()
+                .map(|it| it.id)
+                .or(first);
+            Ok(rows.iter().all(|it| it.submitted >= earliest))
+        })?;
+        ensure!(first.is_some(), "no job was submitted in that time");
+    }
+    connection.jobs_from(&JobFilter::default(), first, |_, rows| {
         for row in &rows {
             match (row.started, row.ended) {
                 (_, None) => log.skip("it has not ended", row.id),
@@ -31,7 +49,7 @@ pub(super) fn read(
         Ok(true)
     })?;
     let mut scenario = log.into_scenario(nodes.or(Some(present).filter(|it| !it.is_empty())))?;
-    let document = Document { name: "the policy in force".to_owned(), text };
+    let document = Document { name: POLICY.to_owned(), text };
     scenario.policy = policy::read(&document, &scenario.capacity(), orders)?;
     Ok(scenario)
 }

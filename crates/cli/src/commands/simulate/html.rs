@@ -2,7 +2,7 @@
 
 use apportion_engine::Time;
 use apportion_notation::name::printable;
-use apportion_plot::{COLOURS, Plot, Series, Unit};
+use apportion_plot::{COLOURS, Extent, Plot, Series, Unit, table};
 use apportion_sim::{Job, Timeline};
 use itertools::Itertools;
 use maud::{Markup, html};
@@ -13,35 +13,43 @@ const PERIODS: usize = 150;
 const USERS_PLOTTED: usize = 15;
 
 pub(super) fn page(name: &str, outcome: &Outcome) -> Markup {
+    apportion_plot::page(&format!("Replay of {}", printable(name)), &body(outcome))
+}
+
+pub(super) fn body(outcome: &Outcome) -> Markup {
     let runs = outcome.runs;
     let length = runs.iter().map(|run| run.report.end).max().unwrap_or_default() - Time::ZERO;
     let largest = &outcome.users[..outcome.users.len().min(COLOURS - 1)];
     let band =
         |job: Job| largest.iter().position(|it| it.name == job.user).unwrap_or(largest.len());
     let timelines = runs.iter().map(|run| run.report.timeline(length, PERIODS, band)).collect_vec();
-    let seconds = timelines[0].period.as_secs_f64() * PERIODS as f64;
+    let extent = Extent::Lasting(timelines[0].period.as_secs_f64() * PERIODS as f64);
     let over_time = |title, unit, values: &dyn Fn(&Timeline<usize>) -> Vec<f64>| {
         let series = runs.iter().zip(&timelines);
-        let series =
-            series.map(|(run, it)| Series { name: run.policy.clone(), values: values(it) });
-        Plot { title, unit, series: &series.collect_vec() }.lines(seconds)
+        let series = series.enumerate().map(|(colour, (run, it))| Series {
+            name: run.policy.clone(),
+            colour,
+            values: values(it),
+        });
+        Plot { title, unit, series: &series.collect_vec() }.lines(extent)
     };
     let used = |it: &Timeline<usize>| {
         (0..PERIODS).map(|period| it.held.values().map(|held| held[period]).sum()).collect()
     };
     let sizes = groups(runs, |job| Some(size_class(job)), |&it| size_name(it));
-    let body = html! {
+    let policies =
+        [String::new()].into_iter().chain(runs.iter().map(|run| format!(">{}", run.policy)));
+    let summary = outcome
+        .summary()
+        .into_iter()
+        .map(|(label, values)| [label.to_owned()].into_iter().chain(values));
+    html! {
         @if let Some(verdict) = outcome.verdict() { p { (verdict) } }
-        .scroll { table {
-            tr { th {} @for run in runs { th { (run.policy) } } }
-            @for (label, values) in outcome.summary() {
-                tr { td { (label) } @for value in values { td { (value) } } }
-            }
-        } }
+        (table(&policies.collect_vec(), summary))
         ul { @for warning in outcome.warnings() { li { (printable(&warning)) } } }
 
         h2 { "Share over time" }
-        @for (run, timeline) in runs.iter().zip(&timelines) { (shares(&run.policy, timeline, largest, seconds)) }
+        @for (run, timeline) in runs.iter().zip(&timelines) { (shares(&run.policy, timeline, largest, extent)) }
         h2 { "Waits" }
         (waits("Mean wait of the largest users", outcome, &outcome.users[..outcome.users.len().min(USERS_PLOTTED)]))
         (waits("Mean wait by a job's CPUs", outcome, &sizes))
@@ -53,30 +61,27 @@ pub(super) fn page(name: &str, outcome: &Outcome) -> Markup {
 
         @for (heading, groups) in outcome.tables() {
             h2 { "By " (heading.to_lowercase()) }
-            .scroll tabindex="0" { table {
-                tr { @for heading in outcome.headings(heading) { th { (heading.trim_start_matches('>')) } } }
-                @for group in groups { tr { @for cell in group.cells() { td { (cell) } } } }
-            } }
+            (table(&outcome.headings(heading), groups.iter().map(Group::cells)))
         }
-    };
-    apportion_plot::page(&format!("Replay of {}", printable(name)), &body)
+    }
 }
 
-fn shares(policy: &str, timeline: &Timeline<usize>, largest: &[Group], seconds: f64) -> Markup {
+fn shares(policy: &str, timeline: &Timeline<usize>, largest: &[Group], extent: Extent) -> Markup {
     let names = largest.iter().map(|it| &*it.name);
     let has_rest = timeline.held.contains_key(&largest.len());
     let series =
         names.chain(has_rest.then_some("everyone else")).enumerate().map(|(band, name)| {
             let values = timeline.held.get(&band).cloned().unwrap_or_else(|| vec![0.0; PERIODS]);
-            Series { name: name.to_owned(), values }
+            Series { name: name.to_owned(), colour: band, values }
         });
     let title = &format!("CPUs held under {policy}");
-    Plot { title, unit: Unit::Fraction, series: &series.collect_vec() }.stack(seconds)
+    Plot { title, unit: Unit::Fraction, series: &series.collect_vec() }.stack(extent)
 }
 
 fn waits(title: &str, outcome: &Outcome, groups: &[Group]) -> Markup {
     let series = outcome.runs.iter().enumerate().map(|(position, run)| Series {
         name: run.policy.clone(),
+        colour: position,
         values: groups.iter().map(|it| it.runs[position].mean_wait.as_secs_f64()).collect(),
     });
     let names = groups.iter().map(|it| it.name.clone()).collect_vec();

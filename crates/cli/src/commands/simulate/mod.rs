@@ -5,13 +5,18 @@ mod html;
 mod outcome;
 mod schedule;
 
+use std::io::Cursor;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use apportion_engine::Policy;
+use anyhow::{Context, Result, anyhow, ensure};
+use apportion_engine::{NodeSpec, Policy};
+use apportion_notation::document::Document;
 use apportion_notation::policy::{self, Orders};
-use apportion_sim::{Log, Report, Scenario};
+use apportion_notation::quantity;
+use apportion_sim::{Log, Report, Scenario, Source};
+use apportion_web::errand::Simulation;
 use clap::Args;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
@@ -29,6 +34,9 @@ pub(crate) struct Simulate {
     /// Replay the server's own jobs, by default on its nodes and under its policy
     #[arg(long, conflicts_with_all = ["file", "columns"])]
     history: bool,
+    /// With --history, only jobs that were submitted within this long
+    #[arg(long, value_name = "DURATION", requires = "history", value_parser = quantity::duration)]
+    since: Option<Duration>,
     /// Start with this policy
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -59,21 +67,9 @@ impl Simulate {
     ) -> Result<(Scenario, &'static str)> {
         let nodes = self.cluster.nodes(orders)?;
         let Some(file) = &self.file else {
-            return Ok((history::read(connect()?, nodes, orders)?, "the policy in force"));
+            return Ok((history::read(connect()?, self.since, nodes, orders)?, history::POLICY));
         };
-        let source = files::source(file)?;
-        if !source.is_toml() || !self.columns.is_empty() {
-            return Ok((
-                Log::read(source, &self.columns)?.into_scenario(nodes)?,
-                "the default policy",
-            ));
-        }
-        let scenario = Scenario::read(&files::document_of(file, source)?, orders)?;
-        ensure!(
-            nodes.is_none(),
-            "a scenario has nodes of its own; a cluster is stated only for a log"
-        );
-        Ok((scenario, "the scenario's policy"))
+        read_scenario(files::source(file)?, file, &self.columns, nodes, orders)
     }
 
     /// A slip of the hand must not cost anyone their log.
@@ -100,25 +96,12 @@ pub(crate) fn simulate(
 ) -> Result<ExitCode> {
     arguments.check_outputs()?;
     let (scenario, own) = arguments.scenario(connect, orders)?;
-    let read = |path: &Path| -> Result<_> {
-        let policy = policy::read(&files::document(path)?, &scenario.capacity(), orders)?;
-        Ok((path.display().to_string(), policy))
-    };
-    let own = Ok((own.to_owned(), scenario.policy.clone()));
-    let policies = [arguments.policy.as_deref().map_or(own, read)];
-    let policies = policies.into_iter().chain(arguments.compare.as_deref().map(read));
-    let (names, policies): (Vec<_>, Vec<_>) = policies.collect::<Result<_>>()?;
-    let runs = names.into_iter().zip(run_each(&scenario, &policies)?);
-    let runs: Vec<_> = runs.map(|(policy, report)| Run { policy, report }).collect();
-
+    let [policy, compare] = [&arguments.policy, &arguments.compare]
+        .map(|it| it.as_deref().map(files::document).transpose());
+    let runs = run(&scenario, own, [policy?, compare?], orders)?;
     let outcome = Outcome::new(&runs, scenario.is_log());
     warn(&outcome.warnings());
-    for Run { policy, report } in runs.iter().filter(|_| scenario.is_log()) {
-        ensure!(
-            report.summary.jobs > 0,
-            "no job of the log can run on this cluster under {policy}"
-        );
-    }
+    check_some_ran(&scenario, &runs)?;
     let cannot_write = |path: &Path| format!("cannot write {}", path.display());
     if let Some(path) = &arguments.schedule {
         schedule::write(&runs[0].report, path).with_context(|| cannot_write(path))?;
@@ -136,6 +119,78 @@ pub(crate) fn simulate(
     let unmet = &runs[0].report.unmet;
     unmet.iter().for_each(|unmet| say(&format!("error: {unmet}")));
     Ok(if unmet.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Returns JSON, or a part of a page.
+pub(super) fn for_api(
+    connect: impl Fn() -> Result<Connection>,
+    simulation: Simulation,
+    as_html: bool,
+    orders: Orders,
+) -> Result<String> {
+    let Simulation { input, since, policy, compare } = simulation;
+    let since =
+        since.map(|it| quantity::duration(&it).map_err(|it| anyhow!("since: {it}"))).transpose()?;
+    let (scenario, own) = match input {
+        Some(text) => read_scenario(
+            Source::open("the input", Cursor::new(text))?,
+            "the input".as_ref(),
+            &[],
+            None,
+            orders,
+        )?,
+        None => (history::read(connect()?, since, None, orders)?, history::POLICY),
+    };
+    let policies = [("the given policy", policy), ("the new policy", compare)];
+    let policies = policies.map(|(name, text)| Some(Document::new(name, text?.as_bytes())));
+    let runs = run(&scenario, own, policies, orders)?;
+    check_some_ran(&scenario, &runs)?;
+    let outcome = Outcome::new(&runs, scenario.is_log());
+    Ok(if as_html { html::body(&outcome).0 } else { outcome.json().to_string() })
+}
+
+/// With what to call its own policy.
+fn read_scenario(
+    source: Source,
+    file: &Path,
+    columns: &[String],
+    nodes: Option<Vec<NodeSpec>>,
+    orders: Orders,
+) -> Result<(Scenario, &'static str)> {
+    if !source.is_toml() || !columns.is_empty() {
+        return Ok((Log::read(source, columns)?.into_scenario(nodes)?, "the default policy"));
+    }
+    let scenario = Scenario::read(&files::document_of(file, source)?, orders)?;
+    ensure!(nodes.is_none(), "a scenario has nodes of its own; a cluster is stated only for a log");
+    Ok((scenario, "the scenario's policy"))
+}
+
+/// Under the first policy or else the scenario's `own`, and under any second.
+fn run<'a>(
+    scenario: &'a Scenario,
+    own: &str,
+    [policy, compare]: [Option<Document>; 2],
+    orders: Orders,
+) -> Result<Vec<Run<'a>>> {
+    let read = |document: Document| -> Result<_> {
+        let policy = policy::read(&document, &scenario.capacity(), orders)?;
+        Ok((document.name, policy))
+    };
+    let first = policy.map_or(Ok((own.to_owned(), scenario.policy.clone())), read);
+    let (names, policies): (Vec<_>, Vec<_>) =
+        [first].into_iter().chain(compare.map(read)).collect::<Result<_>>()?;
+    let runs = names.into_iter().zip(run_each(scenario, &policies)?);
+    Ok(runs.map(|(policy, report)| Run { policy, report }).collect())
+}
+
+fn check_some_ran(scenario: &Scenario, runs: &[Run]) -> Result<()> {
+    for Run { policy, report } in runs.iter().filter(|_| scenario.is_log()) {
+        ensure!(
+            report.summary.jobs > 0,
+            "no job of the log can run on this cluster under {policy}"
+        );
+    }
+    Ok(())
 }
 
 /// Side by side, each with a bar.

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use apportion_engine::Time;
+use apportion_front::report::inert;
 use apportion_sim::{Job, Report};
 
 pub(super) fn write(report: &Report, path: &Path) -> Result<()> {
@@ -15,11 +16,9 @@ pub(super) fn write(report: &Report, path: &Path) -> Result<()> {
         time.map(|it| (it.millis() as f64 / 1000.0).to_string()).unwrap_or_default()
     };
     for Job { id, user, cpus, record } in report.jobs() {
-        // A spreadsheet would take such a name for a formula.
-        let guard = if user.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
         out.write_record([
             id.to_string(),
-            format!("{guard}{user}"),
+            inert(user).into_owned(),
             seconds(record.submit),
             seconds(record.first_start),
             seconds(record.start),

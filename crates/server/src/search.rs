@@ -1,0 +1,173 @@
+//! One page of a listing of jobs.
+
+use std::ops::{ControlFlow, RangeInclusive};
+use std::time::{Duration, Instant};
+
+use apportion_api::{Failure, JobFilter, JobRow, State};
+use apportion_store::records::Submission;
+use apportion_store::{Reader, Search, Stage};
+use itertools::Either;
+
+use crate::listing::{self, Viewer};
+use crate::scheduler::Fault;
+
+const MOST_ROWS: u32 = 2000;
+const MOST_WORDS: usize = 10;
+const LONGEST_TEXT: usize = 4200;
+/// How many of an array's tasks are read at once.
+const CHUNK: u64 = 2000;
+/// A page is cut short once it has taken this long, so that no search holds a thread.
+const LONGEST_LOOK: Duration = Duration::from_millis(40);
+
+/// Whether a queue is another, or beneath it.
+pub(crate) fn is_within(queue: &str, other: &str) -> bool {
+    queue.strip_prefix(other).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+fn search(filter: &JobFilter, viewer: Viewer) -> Result<Search<'_>, Failure> {
+    let stage = |state: &State| match state {
+        State::Pending => Stage::Pending,
+        State::Running => Stage::Running,
+        State::Succeeded => Stage::Succeeded,
+        State::Failed => Stage::Failed,
+        State::Cancelled => Stage::Cancelled,
+    };
+    let words: Vec<_> = filter.search.iter().flat_map(|it| it.split_whitespace()).collect();
+    let mut texts = [&filter.user, &filter.queue, &filter.search].into_iter().flatten();
+    if words.len() > MOST_WORDS || texts.any(|it| it.len() > LONGEST_TEXT || it.contains('\0')) {
+        return Err(Failure::Invalid(format!(
+            "a search may have at most {MOST_WORDS} words and {LONGEST_TEXT} bytes, and no zero byte"
+        )));
+    }
+    Ok(Search {
+        stages: State::ALL.iter().filter(|it| filter.states.contains(it)).map(stage).collect(),
+        only: None,
+        user: filter.user.as_deref(),
+        queue: filter.queue.as_deref(),
+        words,
+        only_programs_of: (!viewer.admin).then_some(viewer.uid),
+        newest_first: filter.newest_first,
+    })
+}
+
+/// The rows from an id on, and where the next page starts.
+pub(crate) fn page(
+    store: &Reader,
+    filter: &JobFilter,
+    (from, most): (Option<u64>, u32),
+    viewer: Viewer,
+) -> Result<(Vec<JobRow>, Option<u64>), Fault> {
+    let (search, most) = (search(filter, viewer)?, most.clamp(1, MOST_ROWS));
+    let mut from = from.unwrap_or(if filter.newest_first { u64::MAX } else { 0 });
+    let mut page = Page { store, filter, viewer, most, began: Instant::now(), rows: Vec::new() };
+    loop {
+        let (submissions, next) = match filter.id {
+            Some(id) => {
+                let only = listing::find(store, id)?.id;
+                (store.search(&Search { only: Some(only), ..search.clone() }, only, 1)?.0, None)
+            }
+            None => store.search(&search, from, most + 1)?,
+        };
+        for submission in &submissions {
+            if let ControlFlow::Break(next) = page.add(submission, from)? {
+                return Ok((page.rows, Some(next)));
+            }
+        }
+        match next {
+            Some(next) if !page.is_overdue() => from = next,
+            _ => return Ok((page.rows, next)),
+        }
+    }
+}
+
+pub(crate) fn rows(store: &Reader, ids: &[u64], viewer: Viewer) -> Result<Vec<JobRow>, Fault> {
+    if ids.len() > MOST_ROWS as usize {
+        return Err(
+            Failure::Invalid(format!("at most {MOST_ROWS} jobs can be listed at once")).into()
+        );
+    }
+    let mut rows = Vec::new();
+    for &id in ids {
+        if let Some(submission) = store.submission(id)? {
+            rows.push(listing::row(&submission, id, &store.course(id..=id)?, viewer));
+        }
+    }
+    Ok(rows)
+}
+
+struct Page<'a> {
+    store: &'a Reader,
+    filter: &'a JobFilter,
+    viewer: Viewer,
+    most: u32,
+    began: Instant,
+    rows: Vec<JobRow>,
+}
+
+impl Page<'_> {
+    fn is_overdue(&self) -> bool {
+        self.began.elapsed() > LONGEST_LOOK
+    }
+
+    fn is_full(&self) -> bool {
+        self.rows.len() == self.most as usize
+    }
+
+    /// Breaks with the id at which the next page starts.
+    fn add(&mut self, submission: &Submission, from: u64) -> Result<ControlFlow<u64>, Fault> {
+        let JobFilter { id, whole_arrays, newest_first, .. } = *self.filter;
+        if whole_arrays && submission.is_array() && id.is_none() {
+            if self.is_full() {
+                return Ok(ControlFlow::Break(submission.id));
+            }
+            self.rows.push(listing::row(
+                submission,
+                submission.id,
+                &Default::default(),
+                self.viewer,
+            ));
+            return Ok(ControlFlow::Continue(()));
+        }
+        let (first, last) = submission.select(id.unwrap_or(submission.id)).into_inner();
+        let (mut first, mut last) =
+            if newest_first { (first, last.min(from)) } else { (first.max(from), last) };
+        while first <= last {
+            let chunk = match newest_first {
+                true => first.max(last.saturating_sub(CHUNK - 1))..=last,
+                false => first..=last.min(first + CHUNK - 1),
+            };
+            (first, last) =
+                if newest_first { (first, chunk.start() - 1) } else { (chunk.end() + 1, last) };
+            if let stop @ ControlFlow::Break(_) = self.add_jobs(submission, chunk)? {
+                return Ok(stop);
+            }
+            if first <= last && self.is_overdue() {
+                return Ok(ControlFlow::Break(if newest_first { last } else { first }));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn add_jobs(
+        &mut self,
+        submission: &Submission,
+        jobs: RangeInclusive<u64>,
+    ) -> Result<ControlFlow<u64>, Fault> {
+        let is_untouched =
+            submission.counts == Default::default() && !self.store.any_started(jobs.clone())?;
+        let course =
+            if is_untouched { Default::default() } else { self.store.course(jobs.clone())? };
+        let states = &self.filter.states;
+        let jobs =
+            if self.filter.newest_first { Either::Left(jobs.rev()) } else { Either::Right(jobs) };
+        for id in
+            jobs.filter(|&id| states.is_empty() || states.contains(&listing::state(&course, id)))
+        {
+            if self.is_full() {
+                return Ok(ControlFlow::Break(id));
+            }
+            self.rows.push(listing::row(submission, id, &course, self.viewer));
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+}

@@ -1,0 +1,87 @@
+//! The routes under `/v1`, and the OpenAPI document that is made from them.
+
+mod administration;
+mod cluster;
+mod events;
+mod jobs;
+mod output;
+mod paging;
+pub(crate) mod policy;
+mod quantity;
+pub(crate) mod report;
+mod submission;
+mod tokens;
+
+use std::sync::Arc;
+
+use apportion_api::RELEASE;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde::Serialize;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa::{OpenApi, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+
+pub(crate) use self::jobs::StateChoice;
+use crate::App;
+use crate::problem::Problem;
+
+type Routes = OpenApiRouter<Arc<App>>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Apportion", description = "Times are seconds since 1970. Amounts are CPUs, bytes and counts."),
+    components(schemas(Problem)),
+    security(("token" = []))
+)]
+struct Document;
+
+/// What was done, in words.
+#[derive(Serialize, ToSchema)]
+struct Done {
+    done: String,
+}
+
+pub(crate) fn router() -> Router<Arc<App>> {
+    let groups = [
+        ("jobs", submission::routes().merge(jobs::routes()).merge(output::routes())),
+        ("cluster", cluster::routes().merge(events::routes()).merge(report::routes())),
+        ("policy", policy::routes()),
+        ("administration", administration::routes()),
+        ("tokens", tokens::routes()),
+    ];
+    let mut all = Routes::with_openapi(Document::openapi());
+    for (tag, mut routes) in groups {
+        complete(routes.get_openapi_mut(), tag);
+        all = all.merge(routes);
+    }
+    let (router, mut document) = all.split_for_parts();
+    (document.info.version, document.info.license) = (RELEASE.to_owned(), None);
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    let document = Arc::new(document);
+    router.route("/v1/openapi.json", get(async move || Json(document)))
+}
+
+/// Gives each operation its tag, and the errors that any may have.
+fn complete(document: &mut utoipa::openapi::OpenApi, tag: &str) {
+    let errors =
+        [("4XX", "The request is at fault."), ("503", "It cannot be done now, but may be later.")];
+    for item in document.paths.paths.values_mut() {
+        for operation in
+            [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete]
+                .into_iter()
+                .flatten()
+        {
+            operation.tags = Some(vec![tag.to_owned()]);
+            for (status, description) in errors {
+                let content = Content::new(Some(Ref::from_schema_name(Problem::name())));
+                let response = ResponseBuilder::new()
+                    .description(description)
+                    .content("application/json", content);
+                operation.responses.responses.insert(status.to_owned(), response.build().into());
+            }
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! What a handler takes from a request: the caller's session, and a body.
+
+use std::time::Duration;
+
+use apportion_server::Session;
+use axum::body::HttpBody;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use serde::de::DeserializeOwned;
+
+use crate::problem::Problem;
+
+/// A policy of the largest size, with room for its escapes.
+const LARGEST_BODY: usize = 20 << 20;
+const LONGEST_UPLOAD: Duration = Duration::from_secs(30);
+
+/// Whom the guard let in.
+pub(crate) type Asker = Extension<Session>;
+
+pub(crate) type Answer<T> = Result<Json<T>, Problem>;
+
+/// Makes a request, and takes apart the kind of response that it has.
+macro_rules! ask {
+    ($session:expr, $request:expr, $response:pat => $result:expr) => {
+        match $session.answer($request).await? {
+            $response => $result,
+            _ => unreachable!("each request has one kind of response"),
+        }
+    };
+}
+pub(crate) use ask;
+
+/// A JSON object, whatever type it is sent as, since `curl -d` sends another. An empty one may be left out.
+pub(crate) struct Body<T>(pub(crate) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        let too_large = || {
+            let message = format!("a body may be at most {}MiB", LARGEST_BODY >> 20);
+            Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message)
+        };
+        if request.body().size_hint().lower() > LARGEST_BODY as u64 {
+            return Err(too_large());
+        }
+        let read = tokio::time::timeout(
+            LONGEST_UPLOAD,
+            axum::body::to_bytes(request.into_body(), LARGEST_BODY),
+        );
+        let too_slow = |_| {
+            Problem::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "too_slow",
+                "the body took too long to arrive",
+            )
+        };
+        let bytes = read.await.map_err(too_slow)?.map_err(|_| too_large())?;
+        let text = match bytes.trim_ascii() {
+            [] => b"{}",
+            text @ [b'{', ..] => text,
+            _ => return Err(Problem::malformed("the body must be a JSON object")),
+        };
+        Json::from_bytes(text)
+            .map(|Json(it)| Self(it))
+            .map_err(|it| Problem::malformed(it.body_text()))
+    }
+}

@@ -1,0 +1,96 @@
+//! Takes connections, so that those who have shown no token cannot crowd out those who have.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::AbortHandle;
+use tokio_rustls::TlsAcceptor;
+
+use crate::certificate::Certificate;
+
+/// Beyond this many, the oldest is closed. On loopback there is no address to tell them apart by.
+const MOST_STRANGERS: usize = 512;
+/// For a handshake, for a request's head, and for a peer to take what is sent to it.
+const PATIENCE: Duration = Duration::from_secs(30);
+const LARGEST_HEAD: usize = 64 << 10;
+
+/// What each request knows of its connection.
+#[derive(Debug)]
+pub(crate) struct Connection {
+    /// Our own address.
+    pub(crate) local: IpAddr,
+    /// Its place among its user's, once it has shown a token.
+    pub(crate) permit: OnceLock<OwnedSemaphorePermit>,
+}
+
+pub(crate) async fn serve(
+    listener: TcpListener,
+    certificate: Option<Arc<Certificate>>,
+    router: Router,
+) -> Infallible {
+    let mut strangers = VecDeque::<(Weak<Connection>, AbortHandle)>::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely; some connection will close.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let Ok(connection) = prepare(&stream).map(Arc::new) else { continue };
+        if strangers.len() >= MOST_STRANGERS {
+            // Those that have a request waiting get their turn to show a token first.
+            tokio::task::yield_now().await;
+            strangers.retain(|(it, _)| it.upgrade().is_some_and(|it| it.permit.get().is_none()));
+            let surplus = (strangers.len() + 1).saturating_sub(MOST_STRANGERS);
+            strangers.drain(..surplus).for_each(|(_, task)| task.abort());
+        }
+        let (known, router) = (Arc::downgrade(&connection), router.clone());
+        let task = match certificate.as_ref().map(|it| TlsAcceptor::from(it.config())) {
+            None => tokio::spawn(speak(stream, connection, router)),
+            Some(acceptor) => tokio::spawn(async move {
+                if let Ok(Ok(stream)) =
+                    tokio::time::timeout(PATIENCE, acceptor.accept(stream)).await
+                {
+                    speak(stream, connection, router).await;
+                }
+            }),
+        };
+        strangers.push_back((known, task.abort_handle()));
+    }
+}
+
+fn prepare(stream: &TcpStream) -> io::Result<Connection> {
+    let socket = SockRef::from(stream);
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_user_timeout(Some(PATIENCE))?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PATIENCE))?;
+    Ok(Connection { local: stream.local_addr()?.ip().to_canonical(), permit: OnceLock::new() })
+}
+
+async fn speak(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    connection: Arc<Connection>,
+    router: Router,
+) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(|mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(Arc::clone(&connection));
+        router.call(request)
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(LARGEST_HEAD);
+    // An error is nearly always that the peer has gone.
+    let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+}

@@ -1,0 +1,164 @@
+//! The page for a wall.
+
+use apportion_api::overview::{Overview, Span};
+use apportion_api::{JobFilter, JobRow, Request, Response, ShareRow, State};
+use apportion_engine::names;
+use apportion_front::{shares, time};
+use apportion_notation::quantity::show_percent;
+use apportion_plot::table;
+use apportion_server::Session;
+use axum::http::Uri;
+use itertools::Itertools;
+use maud::{Markup, html};
+
+use super::parts::{self, Palette, Past, card, job_link};
+use super::{Page, frame};
+use crate::asker::{Asker, ask};
+
+const MOST_MEMBERS: usize = 14;
+const MOST_JOBS: usize = 5;
+
+pub(super) async fn page(app: crate::State, mut session: Asker, uri: Uri) -> Page {
+    app.pages.get(&uri, make(&mut session)).await
+}
+
+async fn make(session: &mut Session) -> Page {
+    let overview = ask!(session, Request::Overview, Response::Overview(it) => *it);
+    let history =
+        ask!(session, Request::ShareHistory(Span::Hour), Response::ShareHistory(it) => it);
+    let filter =
+        JobFilter { states: vec![State::Pending], whole_arrays: true, ..JobFilter::default() };
+    // The page is shared, so it may show only what everyone sees.
+    let request = Request::Jobs { filter, from: None, most: MOST_JOBS as u32 };
+    let waiting = ask!(session.as_onlooker(), request, Response::Jobs { rows, .. } => rows);
+    let palette = Palette::new(&overview);
+    let past =
+        Past::new(&history).map(|it| it.users("Share of the cluster held, by user", "", &palette));
+    Ok(frame(
+        "Overview",
+        true,
+        &html! {
+            h1.unseen { "Overview" }
+            @if let Some(cause) = &overview.standstill { p.banner { "Nothing starts: " (cause) "." } }
+            @if overview.nodes.is_empty() {
+                p.banner { "There are no nodes yet. " code { "apportion node invite" } " prints the command that adds one." }
+            }
+            .tiles { (resources(&overview, &palette)) (counts(&overview)) }
+            .columns {
+                (card("Who holds what, against their due", &holders(&overview.shares, &palette)))
+                (card("The last hour", &past.unwrap_or_else(parts::no_past)))
+                (card("Waiting longest", &waits(&waiting)))
+                (card("Recent evictions", &evictions(&overview)))
+            }
+        },
+    ))
+}
+
+fn resources(overview: &Overview, palette: &Palette) -> Markup {
+    let present =
+        overview.capacity.iter().filter(|(resource, it)| it.0 > 0.0 && !names::is_facet(resource));
+    let place = |resource: &str| {
+        [names::CPU, names::MEMORY, names::GPU]
+            .iter()
+            .position(|it| *it == resource)
+            .unwrap_or(usize::MAX)
+    };
+    html! { @for (resource, whole) in present.sorted_by_key(|it| place(it.0)) {
+        @let held = overview.held.get(resource).map_or(0.0, |it| it.0);
+        @let users = overview.shares.iter().filter(|it| it.kind == "user");
+        section.card {
+            h2 { @match &**resource { names::CPU => "CPUs", names::GPU => "GPUs", names::MEMORY => "Memory", other => (other) } }
+            p.big { (show_percent(held / whole.0)) }
+            (palette.bar(users.filter_map(|it| Some((shares::name(it), it.held.get(resource)?.0 / whole.0)))))
+            p.faint {
+                (shares::amount(resource, held)) " of " (shares::amount(resource, whole.0))
+                @if resource == names::GPU && overview.unused_gpus > 0 { ", " (overview.unused_gpus) " unused" }
+            }
+        }
+    } }
+}
+
+fn counts(Overview { running, waiting, today, nodes, .. }: &Overview) -> Markup {
+    let working: u64 = ["up", "login"].iter().filter_map(|it| nodes.get(*it)).sum();
+    let ailing = nodes.iter().filter(|(state, _)| !["up", "login"].contains(&state.as_str()));
+    let ailing = ailing.map(|(state, count)| format!("{count} {state}")).join(", ");
+    html! {
+        a.card href="/jobs" { h2 { "Jobs running" } p.big { (running) } p.faint { (waiting) " waiting" } }
+        a.card href="/report" {
+            h2 { "Mean wait today" }
+            p.big { (today.mean_wait_s.map_or("–".to_owned(), time::length)) }
+            p.faint { @match today.max_wait_s {
+                Some(longest) => { (today.started) " started, longest " (time::length(longest)) }
+                None => "nothing has started",
+            } }
+        }
+        a.card href="/nodes" {
+            h2 { "Nodes up" }
+            p.big { (working) small { " of " (nodes.values().sum::<u64>()) } }
+            @if ailing.is_empty() { p.faint { "none is ailing" } } @else { p.ailing { (ailing) } }
+        }
+    }
+}
+
+/// The largest queues and users, in the order of the tree.
+fn holders(rows: &[ShareRow], palette: &Palette) -> Markup {
+    let size = |row: &ShareRow| row.held_share.max(row.due_share);
+    let active = rows
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| it.kind != "app" && (size(it) > 0.0 || it.waiting > 0))
+        .collect_vec();
+    let largest = active
+        .iter()
+        .k_largest_by(MOST_MEMBERS, |a, b| size(a.1).total_cmp(&size(b.1)).then(b.0.cmp(&a.0)));
+    let cells = |&(_, row): &(usize, &ShareRow)| {
+        let figures =
+            [show_percent(row.held_share), show_percent(row.due_share), row.waiting.to_string()];
+        [parts::member(row), palette.share_bar(row)]
+            .into_iter()
+            .chain(figures.map(|it| html! { (it) }))
+    };
+    html! {
+        @if active.is_empty() {
+            p.empty { "Nobody has a job. Try " code { "apportion submit -- sleep 60" } }
+        } @else {
+            .tree { (table(&["member", "share", ">held", ">due", ">waiting"], largest.sorted_by_key(|it| it.0).map(cells))) }
+            (parts::share_legend())
+            @if active.len() > MOST_MEMBERS { p { a href="/shares" { (active.len() - MOST_MEMBERS) " smaller ones" } } }
+        }
+    }
+}
+
+fn waits(rows: &[JobRow]) -> Markup {
+    let cells = |row: &JobRow| {
+        let reason = row.reason.clone().or(row.tasks.map(apportion_front::job::progress));
+        [
+            job_link(row.id),
+            html! { (row.user) },
+            html! { (parts::since(row.submitted, None)) },
+            html! { span.remark { (reason.unwrap_or_default()) } },
+        ]
+    };
+    html! {
+        @if rows.is_empty() { p.empty { "No job is waiting." } } @else { (table(&[">job", "user", ">for", "why"], rows.iter().map(cells))) }
+    }
+}
+
+fn evictions(overview: &Overview) -> Markup {
+    let rows = overview.evictions.iter().take(MOST_JOBS).map(|it| {
+        [
+            job_link(it.job),
+            html! { (it.user) },
+            parts::ago(it.at),
+            html! { (time::length(it.ran_s)) },
+            job_link(it.claimant),
+        ]
+    });
+    html! {
+        @if overview.evictions.is_empty() {
+            p.empty { "None. A job is evicted only to give back share that it borrowed, and then runs again." }
+        } @else {
+            (table(&[">job", "user", ">when", ">had run", ">made way for"], rows))
+        }
+    }
+}
