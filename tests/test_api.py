@@ -85,7 +85,7 @@ ROUTES = {
 
 
 def test_every_route_as_nobody_as_an_onlooker_as_another_user_and_as_an_administrator(site):
-    site.up("--cpus 4 --listen 127.0.0.1:0", "[queue.lab]")
+    site.up("--cpus 4 --listen 127.0.0.1:0", "[queue.lab]\nmembers = ['jane']")
     site.await_state(site.submit("", f"echo SECRET; {UNTIL_GO}", "bob"), "running")
     site.submit("--hold", "echo SECRET", "bob")
     admin, jane, onlooker = site.api(), site.api("jane"), site.api("bob", "--read-only")
@@ -237,7 +237,7 @@ def test_the_examples_in_the_manual_work(site, language):
 @pytest.mark.parametrize("user", ["bob", "root"])
 def test_schemathesis_finds_no_fault(site, user):
     """Cycles stay paused, since the commands that it makes up must never run."""
-    site.up("--cpus 4 --listen 127.0.0.1:0", "[queue.lab]")
+    site.up("--cpus 4 --listen 127.0.0.1:0", "[queue.lab]\nmembers = ['jane']")
     site.run(f"wait {site.submit('', 'echo done', 'bob')}")
     site.run("cycle pause")
     site.submit("--array 1-3", "true", "bob")

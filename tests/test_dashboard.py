@@ -100,7 +100,7 @@ def test_the_overview_and_the_shares_follow_a_reclaim(site, visit):
     expect(card(page, "CPUs")).to_contain_text("4 of 4")
     expect(card(page, "Recent evictions").get_by_role("row").filter(has_text="bob")).to_have_count(2)
     expect(card(page, "Waiting longest").get_by_role("link").first).to_have_text(str(hog))
-    expect(card(page, "The last hour").locator(".legend")).to_have_text("bobjane")
+    expect(card(page, "Lately").locator(".legend")).to_have_text("bobjane")
     picture(page, "overview")
     go(page, "Shares")
     expect(page.get_by_role("img", name="Held by each queue")).to_be_visible()
@@ -197,7 +197,7 @@ def test_the_map_shows_states_and_occupants(site, visit):
 
 
 def test_what_if_marks_a_fault_replays_and_applies(site, visit):
-    site.up("--cpus 2")
+    site.up("--cpus 2", "[queue.lab]\nmembers = ['bob']")
     site.run(f"wait {site.submit('--array 1-4', 'sleep 0.3', 'bob')} {site.submit('', 'sleep 0.3', 'jane')}")
     site.submit("--array 1-2", UNTIL_GO, "bob")
     page = visit("root", "/policy")
@@ -207,9 +207,9 @@ def test_what_if_marks_a_fault_replays_and_applies(site, visit):
     expect(page.locator("#verdict")).to_contain_text("`max`")
     expect(apply).to_be_disabled()
     picture(page, "fault")
-    text = "[user.bob]\nmax = { cpu = 1 }\n"
+    text = "[queue.lab]\nmembers = ['bob']\nmax = { cpu = 1 }\n"
     editor.fill(text)
-    expect(page.locator("#verdict").get_by_role("row").filter(has_text="bob")).to_contain_text(
+    expect(page.locator("#verdict").get_by_role("row").filter(has_text="lab/bob")).to_contain_text(
         re.compile("2 CPUs.*1 CPU")
     )
     page.get_by_role("button", name="Replay").click()
@@ -256,7 +256,7 @@ def test_users_text_stays_text_on_a_phone_in_the_dark(site, visit):
     site.run(f"wait {site.submit(names, 'true')}")
     job = site.submit(names, f"echo '{HOSTILE}</pre><script>alert(1)</script>'; {UNTIL_GO}")
     page = visit(viewport={"width": 375, "height": 700}, color_scheme="dark", is_mobile=True)
-    expect(card(page, "The last hour")).to_contain_text(HOSTILE)
+    expect(card(page, "Lately")).to_contain_text(HOSTILE)
     for path in ["/", "/shares", "/jobs", "/nodes", "/report", "/policy", f"/jobs/{job}"]:
         page.goto(site.url + path)
         expect(page.locator("main")).to_contain_text(HOSTILE)

@@ -84,6 +84,8 @@ pub struct JobRow {
     pub attempts: u32,
     /// Why it waits, is being stopped, or did not succeed.
     pub reason: Option<String>,
+    /// While it waits, the kind of that reason, in a word for programs such as `held`.
+    pub wait: Option<String>,
     /// Its exit code, or 128 plus the signal that killed it.
     pub exit_code: Option<i32>,
     /// The id of its array.

@@ -14,7 +14,7 @@ pub const COLOURS: usize = 9;
 pub const STYLE: &str = include_str!("style.css");
 
 const WIDTH: f64 = 920.0;
-const HEIGHT: f64 = 200.0;
+const HEIGHT: f64 = 240.0;
 /// Room for labels: beside a plot over time, beside bars, and on the other sides.
 const GUTTER: f64 = 56.0;
 const NAMES: f64 = 150.0;
@@ -135,7 +135,7 @@ impl Plot<'_> {
         let body = html! {
             @for &tick in &ticks {
                 line x1=(x(0.0)) x2=(x(1.0)) y1=(y(tick)) y2=(y(tick)) {}
-                text x=(GUTTER - 6.0) y=(y(tick) + 4.0) text-anchor="end" { (self.unit.show(tick)) }
+                text x=(GUTTER - 6.0) y=(y(tick)) dy=".35em" text-anchor="end" { (self.unit.show(tick)) }
             }
             @for (part, label) in extent.marks() {
                 text x=(x(part)) y=(y(0.0)) dy="1.4em" text-anchor="middle" { (label) }

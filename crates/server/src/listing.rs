@@ -72,6 +72,7 @@ pub(crate) fn row(submission: &Submission, id: u64, course: &Course, viewer: Vie
         state: tasks.map_or(state, state_of_array),
         attempts: attempts.len() as u32,
         reason: cancellation.map(wording::cancellation).or(outcome),
+        wait: None,
         exit_code: end.and_then(|end| end.exit_code),
         array: submission.is_array().then_some(submission.id),
         index: submission.index(id),

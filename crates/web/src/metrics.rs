@@ -79,7 +79,7 @@ impl Writer<'_> {
         Histogram { bounds, counts, sum }: &Histogram,
     ) -> fmt::Result {
         let buckets =
-            bounds.iter().copied().chain([f64::MAX]).zip(counts.iter().copied()).collect_vec();
+            bounds.iter().copied().chain([f64::INFINITY]).zip(counts.iter().copied()).collect_vec();
         let mut metric = self.0.encode_descriptor(name, help, None, MetricType::Histogram)?;
         metric.encode_histogram::<NoLabelSet>(*sum, counts.iter().sum(), &buckets, None)
     }

@@ -47,8 +47,8 @@ impl Session {
     pub(super) async fn show(&self, id: u64) -> Result<JobDetail, Failure> {
         let viewer = self.viewer().await?;
         let mut detail = self.query(move |store| listing::detail(store, id, viewer)).await?;
-        if detail.row.tasks.is_none() {
-            detail.row = self.explain_waits(vec![detail.row]).await?.remove(0);
+        detail.row = self.explain_waits(vec![detail.row]).await?.remove(0);
+        if detail.row.tasks.is_none() && detail.row.state == State::Running {
             detail.tenure =
                 self.shared.scheduler.read(move |it| it.engine.tenure(JobId(id))).await?.map(
                     |it| match it {
@@ -193,25 +193,26 @@ impl Session {
         &self,
         mut rows: Vec<JobRow>,
     ) -> Result<Vec<JobRow>, Failure> {
+        if rows.iter().all(|it| it.state.has_ended()) {
+            return Ok(rows);
+        }
         let explain = self.shared.scheduler.read(|it| {
             let outage = it.outage();
-            for row in &mut rows {
-                match row.state {
-                    State::Pending => {
-                        // An array's last task stands for it.
-                        let job = JobId(row.id + row.tasks.map_or(0, Progress::total));
-                        // With no answer, it has moved on since the store was read.
-                        let reason =
-                            || explain::wait(&it.engine.wait(job).unwrap_or(engine::Wait::Turn));
-                        let wait = outage.clone().unwrap_or_else(reason);
-                        row.reason = Some(
-                            row.reason
-                                .take()
-                                .map_or(wait.clone(), |it| format!("{wait}; last time, {it}")),
-                        );
+            for row in rows.iter_mut().filter(|it| !it.state.has_ended()) {
+                // An array's last task stands for it.
+                let wait = it.engine.wait(JobId(row.id + row.tasks.map_or(0, Progress::total)));
+                // With no answer, a job has moved on since the store was read.
+                let wait = wait.or((row.state == State::Pending).then_some(engine::Wait::Turn));
+                match wait
+                    .filter(|_| row.tasks.map_or(row.state == State::Pending, |it| it.pending > 0))
+                {
+                    Some(wait) => {
+                        let reason = outage.clone().unwrap_or_else(|| explain::wait(&wait));
+                        let before = row.reason.take().map(|it| format!("; last time, {it}"));
+                        row.reason = Some(reason + &before.unwrap_or_default());
+                        row.wait = Some(explain::kind_of_wait(&wait).to_owned());
                     }
-                    State::Running => it.annotate(row),
-                    _ => {}
+                    None => it.annotate(row),
                 }
             }
             rows

@@ -72,9 +72,11 @@ struct Filter {
     /// Only this array's tasks.
     array: Option<u64>,
     /// An array is one item, with `tasks`, and is listed if any of its tasks would be.
-    whole_arrays: Option<bool>,
+    #[serde(default, deserialize_with = "super::flag")]
+    whole_arrays: bool,
     /// From high ids to low.
-    newest_first: Option<bool>,
+    #[serde(default, deserialize_with = "super::flag")]
+    newest_first: bool,
     /// The `next` of the page before.
     cursor: Option<u64>,
     /// The most items to give.
@@ -91,8 +93,8 @@ async fn jobs(mut session: Asker, Query(it): Query<Filter>) -> Answer<Page<JobRo
         queue: it.queue,
         search: it.search,
         id: it.array,
-        whole_arrays: it.whole_arrays == Some(true),
-        newest_first: it.newest_first == Some(true),
+        whole_arrays: it.whole_arrays,
+        newest_first: it.newest_first,
     };
     let (from, most) = (it.cursor, Paging { cursor: it.cursor, limit: it.limit }.limit()?);
     Ok(Json(

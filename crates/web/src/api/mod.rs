@@ -17,7 +17,9 @@ use std::sync::Arc;
 use apportion_api::RELEASE;
 use axum::routing::get;
 use axum::{Json, Router};
-use serde::Serialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa::{OpenApi, ToSchema};
@@ -60,6 +62,8 @@ pub(crate) fn router() -> Router<Arc<App>> {
     (document.info.version, document.info.license) = (RELEASE.to_owned(), None);
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    let mut document = serde_json::to_value(document).expect("it is made for JSON");
+    state_ranges(&mut document);
     let document = Arc::new(document);
     router.route("/v1/openapi.json", get(async move || Json(document)))
 }
@@ -84,4 +88,26 @@ fn complete(document: &mut utoipa::openapi::OpenApi, tag: &str) {
             }
         }
     }
+}
+
+/// The generator describes an unsigned number as the signed one of its width.
+fn state_ranges(schema: &mut Value) {
+    let largest = match schema["format"].as_str().filter(|_| schema["minimum"] == 0) {
+        Some("int32") => Some(("uint32", u32::MAX.into())),
+        Some("int64") => Some(("uint64", u64::MAX)),
+        _ => None,
+    };
+    match (largest, schema) {
+        (Some((format, largest)), schema) => {
+            (schema["format"], schema["maximum"]) = (format.into(), largest.into())
+        }
+        (None, Value::Object(fields)) => fields.values_mut().for_each(state_ranges),
+        (None, Value::Array(items)) => items.iter_mut().for_each(state_ranges),
+        _ => {}
+    }
+}
+
+/// Python's libraries write a boolean in a query with a capital.
+fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    String::deserialize(deserializer)?.to_lowercase().parse().map_err(D::Error::custom)
 }

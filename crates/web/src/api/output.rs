@@ -37,7 +37,8 @@ struct Part {
     /// Start no further than this many bytes from the end.
     tail: Option<u64>,
     /// Keep sending until the job has ended.
-    follow: Option<bool>,
+    #[serde(default, deserialize_with = "super::flag")]
+    follow: bool,
 }
 
 /// Read the log of a job or a task. If the transfer breaks, go on from `Log-Offset` plus the bytes read.
@@ -57,8 +58,7 @@ async fn log(
     if start > first.next.saturating_sub(first.bytes.len() as u64) {
         first = ask!(session, read(start), Response::Log { chunk, .. } => chunk);
     }
-    let (start, follow) =
-        (first.next.saturating_sub(first.bytes.len() as u64), part.follow == Some(true));
+    let (start, follow) = (first.next.saturating_sub(first.bytes.len() as u64), part.follow);
     let rest = stream::try_unfold((session, first.next), move |(mut session, offset)| async move {
         let (chunk, ended) = ask!(session, Request::Log { id, offset, follow }, Response::Log { chunk, ended } => (chunk, ended));
         let is_over = chunk.bytes.is_empty() && (ended || !follow);

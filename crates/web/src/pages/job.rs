@@ -26,13 +26,8 @@ pub(super) async fn page(mut session: Asker, Path(id): Path<u64>) -> Page {
     let title = format!("{} {id}", if row.tasks.is_some() { "Array" } else { "Job" });
     let action = |verb: &str| format!("/v1/jobs/{id}/{verb}");
     // It is costly, so it is asked for apart: seldom, and when the kind of wait changes.
-    let kind_of_wait: String = row
-        .reason
-        .iter()
-        .flat_map(|it| it.chars())
-        .filter(|it| it.is_alphabetic())
-        .take(20)
-        .collect();
+    let kind_of_wait = row.wait.as_deref().unwrap_or_default();
+    let (is_held, is_array) = (kind_of_wait == "held", row.tasks.is_some());
     Ok(frame(
         &title,
         !row.state.has_ended(),
@@ -40,7 +35,8 @@ pub(super) async fn page(mut session: Asker, Path(id): Path<u64>) -> Page {
             .heading {
                 h1 { (title) " " span.faint { (job::name(row)) } " " (pill(row.state)) }
                 .actions { @if may_control && !row.state.has_ended() {
-                    @if waits { button data-post=(action("hold")) { "Hold" } button data-post=(action("release")) { "Release" } }
+                    @if waits && (is_array || !is_held) { button data-post=(action("hold")) { "Hold" } }
+                @if waits && (is_array || is_held) { button data-post=(action("release")) { "Release" } }
                     button.danger data-post=(action("cancel")) data-confirm={ "Cancel " (title.to_lowercase()) "?" } { "Cancel" }
                 } }
             }

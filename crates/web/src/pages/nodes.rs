@@ -104,7 +104,7 @@ fn gauges(node: &NodeStatus, palette: &Palette) -> Markup {
             } @else {
                 (parts::bar([("queue".to_owned(), "booked".to_owned(), part(resource, node.used[resource].0))]))
             }
-            span.figure { (text) }
+            span.figure title=(text) { @if resource == names::MEMORY { (format!("{:.0}%", 100.0 * part(resource, node.used[resource].0))) } @else { (text) } }
         }
     } } }
 }

@@ -17,6 +17,7 @@ use crate::asker::{Asker, ask};
 
 const MOST_MEMBERS: usize = 14;
 const MOST_JOBS: usize = 5;
+const JOBS_LOOKED_AT: u32 = 200;
 
 pub(super) async fn page(app: crate::State, mut session: Asker, uri: Uri) -> Page {
     app.pages.get(&uri, make(&mut session)).await
@@ -29,8 +30,10 @@ async fn make(session: &mut Session) -> Page {
     let filter =
         JobFilter { states: vec![State::Pending], whole_arrays: true, ..JobFilter::default() };
     // The page is shared, so it may show only what everyone sees.
-    let request = Request::Jobs { filter, from: None, most: MOST_JOBS as u32 };
-    let waiting = ask!(session.as_onlooker(), request, Response::Jobs { rows, .. } => rows);
+    let request = Request::Jobs { filter, from: None, most: JOBS_LOOKED_AT };
+    let mut waiting = ask!(session.as_onlooker(), request, Response::Jobs { rows, .. } => rows);
+    waiting.retain(|it| it.wait.as_deref() != Some("held"));
+    waiting.truncate(MOST_JOBS);
     let palette = Palette::new(&overview);
     let past =
         Past::new(&history).map(|it| it.users("Share of the cluster held, by user", "", &palette));
@@ -46,7 +49,7 @@ async fn make(session: &mut Session) -> Page {
             .tiles { (resources(&overview, &palette)) (counts(&overview)) }
             .columns {
                 (card("Who holds what, against their due", &holders(&overview.shares, &palette)))
-                (card("The last hour", &past.unwrap_or_else(parts::no_past)))
+                (card("Lately", &past.unwrap_or_else(parts::no_past)))
                 (card("Waiting longest", &waits(&waiting)))
                 (card("Recent evictions", &evictions(&overview)))
             }
@@ -140,7 +143,7 @@ fn waits(rows: &[JobRow]) -> Markup {
         ]
     };
     html! {
-        @if rows.is_empty() { p.empty { "No job is waiting." } } @else { (table(&[">job", "user", ">for", "why"], rows.iter().map(cells))) }
+        @if rows.is_empty() { p.empty { "No job is waiting, unless it is held." } } @else { (table(&[">job", "user", ">for", "why"], rows.iter().map(cells))) }
     }
 }
 

@@ -213,7 +213,7 @@ pub(super) fn job_table(rows: &[JobRow]) -> Markup {
             ago(row.submitted),
             html! { @if let Some(start) = row.started { (since(start, row.ended)) } },
             html! { span.remark {
-                @if let Some(tasks) = row.tasks { span.tasks { (progress(tasks)) (job::progress(tasks)) } " " }
+                @if let Some(tasks) = row.tasks { span.tasks { (progress(tasks)) (job::progress(tasks)) } @if row.reason.is_some() { "; " } }
                 @if let Some(reason) = &row.reason { (reason) }
             } },
         ]
