@@ -8,6 +8,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::de::DeserializeOwned;
+use serde_json::{Number, Value};
 
 use crate::problem::Problem;
 
@@ -31,7 +32,7 @@ macro_rules! ask {
 }
 pub(crate) use ask;
 
-/// A JSON object, whatever type it is sent as, since `curl -d` sends another. An empty one may be left out.
+/// A JSON object, whatever type it is sent as, since `curl -d` sends another.
 pub(crate) struct Body<T>(pub(crate) T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
@@ -57,13 +58,30 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
             )
         };
         let bytes = read.await.map_err(too_slow)?.map_err(|_| too_large())?;
-        let text = match bytes.trim_ascii() {
-            [] => b"{}",
-            text @ [b'{', ..] => text,
-            _ => return Err(Problem::malformed("the body must be a JSON object")),
+        let mut value = serde_json::from_slice(&bytes)
+            .map_err(|it| Problem::malformed(format!("the body is not JSON: {it}")))?;
+        let Value::Object(_) = value else {
+            return Err(Problem::malformed("the body must be a JSON object"));
         };
-        Json::from_bytes(text)
-            .map(|Json(it)| Self(it))
-            .map_err(|it| Problem::malformed(it.body_text()))
+        make_whole(&mut value);
+        serde_path_to_error::deserialize(value)
+            .map(Self)
+            .map_err(|it| Problem::malformed(it.to_string()))
+    }
+}
+
+/// To JSON Schema, `2.0` is an integer.
+fn make_whole(value: &mut Value) {
+    match value {
+        Value::Number(number) if number.is_f64() => {
+            let whole = number
+                .as_f64()
+                .filter(|it| it.fract() == 0.0)
+                .and_then(|it| Number::from_i128(it as i128));
+            whole.into_iter().for_each(|whole| *number = whole);
+        }
+        Value::Array(items) => items.iter_mut().for_each(make_whole),
+        Value::Object(fields) => fields.values_mut().for_each(make_whole),
+        _ => {}
     }
 }

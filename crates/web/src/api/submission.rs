@@ -244,6 +244,9 @@ async fn update(mut session: Asker, Path(id): Path<u64>, Body(it): Body<Update>)
         throttle: it.throttle,
         drop_dependencies: it.no_after,
     };
+    if revision == Revision::default() {
+        return Err(Problem::refused("name something to change"));
+    }
     Ok(Json(
         ask!(session, Request::Update(id, Box::new(revision)), Response::Done(done) => Done { done }),
     ))
