@@ -103,7 +103,7 @@ def test_the_overview_and_the_shares_follow_a_reclaim(site, visit):
     expect(card(page, "Lately").locator(".legend")).to_have_text("bobjane")
     picture(page, "overview")
     go(page, "Shares")
-    expect(page.get_by_role("img", name="Held by each queue")).to_be_visible()
+    expect(page.get_by_role("img", name="CPUs held, by queue")).to_be_visible()
     picture(page, "shares")
     page.get_by_role("link", name="physics/").click()
     page.get_by_role("link", name="Week").click()

@@ -128,8 +128,12 @@ pub struct ShareHistory {
 pub struct MemberHistory {
     /// Its path. A queue's ends with a slash.
     pub path: String,
-    /// What it held.
+    /// What it held, by the policy's measure. Members' dominant shares can add up to more than 1.
     pub held: Vec<f32>,
     /// What it was due.
     pub due: Vec<f32>,
+    /// The part of the CPUs that it held.
+    pub cpu: Vec<f32>,
+    /// The part of the GPUs.
+    pub gpu: Vec<f32>,
 }

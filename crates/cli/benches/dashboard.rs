@@ -80,7 +80,7 @@ fn record_a_year(store: &mut Store) -> apportion_store::Result<()> {
         })?;
     }
     let members =
-        (0..3 * USERS).map(account).map(|it| (format!("{}/{}", it.queue, it.user), (0.004, 0.004)));
+        (0..3 * USERS).map(account).map(|it| (format!("{}/{}", it.queue, it.user), [0.004; 4]));
     let sample = Sample { members: members.collect(), ..Sample::default() };
     for (length, period) in
         [30_000, 600_000, 3_600_000, 21_600_000].into_iter().cartesian_product(0..168)

@@ -39,15 +39,16 @@ pub(crate) fn add(store: &mut Store, end: u64, look: &Sample) -> Result<()> {
         let (start, part) = (start_of(end, length), INTERVAL_MS as f32 / length as f32);
         let stored = store.samples(length, start)?.into_iter().find(|it| it.0 == start);
         let mut sample = stored.unwrap_or_default().1;
-        for (path, (held, due)) in &look.members {
-            let sum = sample.members.entry(path.clone()).or_default();
-            *sum = (sum.0 + held * part, sum.1 + due * part);
+        sample.until = end;
+        for (path, shares) in &look.members {
+            let sums = sample.members.entry(path.clone()).or_default();
+            sums.iter_mut().zip(shares).for_each(|(sum, share)| *sum += share * part);
         }
         for (resource, held) in &look.resources {
             *sample.resources.entry(resource.clone()).or_default() += held * part;
         }
         let largest_first =
-            |a: &(_, (f32, f32)), b: &(_, (f32, f32))| (b.1.0 + b.1.1).total_cmp(&(a.1.0 + a.1.1));
+            |a: &(_, [f32; 4]), b: &(_, [f32; 4])| (b.1[0] + b.1[1]).total_cmp(&(a.1[0] + a.1[1]));
         sample.members =
             sample.members.into_iter().k_smallest_by(MOST_MEMBERS, largest_first).collect();
         store.put_sample(length, start, &sample, count)?;
@@ -65,16 +66,24 @@ pub(crate) fn history(store: &Reader, span: Span, now: u64) -> Result<ShareHisto
     for (start, sample) in store.samples(length, first)?.into_iter().filter(|it| it.0 <= last) {
         let index = ((start - first) / length) as usize;
         // The last period is not over.
-        let mean = |sum: f32| (sum * length as f32 / (end - start).min(length) as f32).min(1.0);
-        for (path, (held, due)) in sample.members {
-            let series = members.entry(path).or_insert_with(|| (zeros(), zeros()));
-            (series.0[index], series.1[index]) = (mean(held), mean(due));
+        let mean = |sum: f32| {
+            (sum * length as f32 / (end.max(sample.until) - start).min(length) as f32).min(1.0)
+        };
+        for (path, sums) in sample.members {
+            let series = members.entry(path).or_insert_with(|| sums.map(|_| zeros()));
+            series.iter_mut().zip(sums).for_each(|(series, sum)| series[index] = mean(sum));
         }
         for (resource, held) in sample.resources {
             resources.entry(resource).or_insert_with(zeros)[index] = mean(held);
         }
     }
-    let members = members.into_iter().map(|(path, (held, due))| MemberHistory { path, held, due });
+    let members = members.into_iter().map(|(path, [held, due, cpu, gpu])| MemberHistory {
+        path,
+        held,
+        due,
+        cpu,
+        gpu,
+    });
     Ok(ShareHistory {
         start: seconds(first),
         period_s: seconds(length),
@@ -98,7 +107,7 @@ mod tests {
             [(1, 0.5), (2, 0.5), (3, 0.5), (4, 0.5), (5, 0.5), (6, 0.5), (9, 1.0), (10, 1.0)]
         {
             let look =
-                Sample { members: [("bob".to_owned(), (held, 0.5))].into(), ..Sample::default() };
+                Sample { members: [("bob".to_owned(), [held; 4])].into(), ..Sample::default() };
             add(&mut store, start + interval * INTERVAL_MS, &look).unwrap();
         }
         let percents = |span, count| {
@@ -108,5 +117,7 @@ mod tests {
         };
         assert_eq!(percents(Span::Hour, 5), [0, 50, 50, 33, 100]);
         assert_eq!(percents(Span::Month, 2), [0, 50]);
+        let just_after_a_look = history(&store, Span::Month, start + 100_001).unwrap();
+        assert!((just_after_a_look.members[0].held[119] - 0.5).abs() < 1e-4);
     }
 }

@@ -466,8 +466,10 @@ pub struct Totals {
 /// Shares of the cluster, each times the part of a period for which it lasted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
-    /// Held and due, by path. A queue's ends with a slash.
-    pub members: BTreeMap<String, (f32, f32)>,
+    /// When the latest look at them was.
+    pub until: u64,
+    /// By path, a queue's ending with a slash: held and due by the measure, CPUs held, and GPUs held.
+    pub members: BTreeMap<String, [f32; 4]>,
     /// Held, by resource.
     pub resources: BTreeMap<String, f32>,
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use apportion_api::Progress;
 use apportion_api::overview::{Counters, EvictionRow, Histogram, Overview};
 use apportion_api::report::ReportRow;
-use apportion_engine::{Amounts, JobRange, Role, Share, Time};
+use apportion_engine::{Amounts, JobRange, Role, Share, Time, names};
 use apportion_store::Result;
 use apportion_store::records::{Change, Event, Eviction, Happening, Sample};
 
@@ -115,13 +115,15 @@ impl Scheduler {
             .into_iter()
             .filter(|it| it.role != Role::App && it.held_share + it.due_share > 0.0);
         let members = members.map(|it| {
+            let [cpu, gpu] = [names::CPU, names::GPU]
+                .map(|name| part((name.to_owned(), it.held[name])).map_or(0.0, |it| it.1));
             let path = if it.role == Role::Queue { it.path + "/" } else { it.path };
-            (path, (it.held_share as f32, it.due_share as f32))
+            (path, [it.held_share as f32, it.due_share as f32, cpu, gpu])
         });
         samples::add(
             &mut self.store,
             at.millis(),
-            &Sample { members: members.collect(), resources },
+            &Sample { until: at.millis(), members: members.collect(), resources },
         )
     }
 

@@ -35,8 +35,7 @@ async fn make(session: &mut Session) -> Page {
     waiting.retain(|it| it.wait.as_deref() != Some("held"));
     waiting.truncate(MOST_JOBS);
     let palette = Palette::new(&overview);
-    let past =
-        Past::new(&history).map(|it| it.users("Share of the cluster held, by user", "", &palette));
+    let past = Past::new(&history).map(|it| it.users("", &palette));
     Ok(frame(
         "Overview",
         true,
@@ -48,10 +47,14 @@ async fn make(session: &mut Session) -> Page {
             }
             .tiles { (resources(&overview, &palette)) (counts(&overview)) }
             .columns {
+                .column {
                 (card("Who holds what, against their due", &holders(&overview.shares, &palette)))
-                (card("Lately", &past.unwrap_or_else(parts::no_past)))
                 (card("Waiting longest", &waits(&waiting)))
+            }
+            .column {
+                (card("Lately", &past.unwrap_or_else(parts::no_past)))
                 (card("Recent evictions", &evictions(&overview)))
+            }
             }
         },
     ))
@@ -91,7 +94,7 @@ fn counts(Overview { running, waiting, today, nodes, .. }: &Overview) -> Markup 
             h2 { "Mean wait today" }
             p.big { (today.mean_wait_s.map_or("–".to_owned(), time::length)) }
             p.faint { @match today.max_wait_s {
-                Some(longest) => { (today.started) " started, longest " (time::length(longest)) }
+                Some(longest) => { "longest " (time::length(longest)) }
                 None => "nothing has started",
             } }
         }

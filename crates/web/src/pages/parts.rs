@@ -164,18 +164,31 @@ impl<'a> Past<'a> {
         Plot { title, unit: Unit::Fraction, series }.lines(self.extent)
     }
 
-    /// `band` gives the colour and the name under which a member is drawn, if it is.
-    pub(super) fn stack(
+    /// Of CPUs, and of GPUs if any were held. Dominant shares would not add up. `band` gives the colour
+    /// and the name under which a member is drawn, if it is.
+    pub(super) fn stacks(
         &self,
-        title: &str,
+        by: &str,
         band: impl Fn(&'a MemberHistory) -> Option<(usize, &'a str)>,
     ) -> Markup {
+        html! {
+            (self.stack(&format!("CPUs held, by {by}"), |it| &it.cpu, &band))
+            (self.stack(&format!("GPUs held, by {by}"), |it| &it.gpu, &band))
+        }
+    }
+
+    fn stack(
+        &self,
+        title: &str,
+        values: fn(&MemberHistory) -> &[f32],
+        band: impl Fn(&'a MemberHistory) -> Option<(usize, &'a str)>,
+    ) -> Markup {
+        let holders =
+            self.history.members.iter().filter(|it| values(it).iter().any(|&it| it > 0.0));
         let mut bands = BTreeMap::<usize, Series>::new();
-        for (member, (colour, name)) in
-            self.history.members.iter().filter_map(|it| Some((it, band(it)?)))
-        {
+        for (member, (colour, name)) in holders.filter_map(|it| Some((it, band(it)?))) {
             let own =
-                self.series(if colour >= GREY { "others" } else { name }, colour, &member.held);
+                self.series(if colour >= GREY { "others" } else { name }, colour, values(member));
             let add = |sum: &mut Series| {
                 sum.values.iter_mut().zip(&own.values).for_each(|(sum, it)| *sum += it)
             };
@@ -186,8 +199,8 @@ impl<'a> Past<'a> {
     }
 
     /// Of the users whose paths start so.
-    pub(super) fn users(&self, title: &str, within: &str, palette: &Palette) -> Markup {
-        self.stack(title, |member| {
+    pub(super) fn users(&self, within: &str, palette: &Palette) -> Markup {
+        self.stacks("user", |member| {
             let user =
                 member.path.strip_prefix(within)?.rsplit('/').next().filter(|it| !it.is_empty())?;
             Some((palette.of(user), user))

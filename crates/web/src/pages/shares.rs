@@ -68,7 +68,7 @@ async fn make(session: &mut Session, Choice { member, span }: Choice) -> Page {
                 } }
             }
             (card("Now", &tree(&rows, &palette)))
-            (card("Over time", &plots(&history, &member, &palette)))
+            (card("Over time", &html! { .columns { (plots(&history, &member, &palette)) } }))
             @if !member.is_empty() { p { a href=(jobs_of(&member)) { "Its jobs" } } }
         },
     ))
@@ -96,8 +96,8 @@ fn plots(history: &ShareHistory, member: &str, palette: &Palette) -> Markup {
             (past.lines("Held, against its due", &[past.series("held", 0, &it.held), past.series("due", 1, &it.due)]))
         } @else if !member.is_empty() { p.empty { "It has held nothing in this time." } }
         @if member.is_empty() || member.ends_with('/') {
-            (past.stack("Held by each queue", |it| Some((queues.iter().position(|&queue| *queue == it.path)?, &it.path[member.len()..]))))
-            (past.users("Held by each user", member, palette))
+            (past.stacks("queue", |it| Some((queues.iter().position(|&queue| *queue == it.path)?, &it.path[member.len()..]))))
+            (past.users(member, palette))
         }
         @if member.is_empty() { (past.lines("Utilization of each resource", &resources)) }
     }
