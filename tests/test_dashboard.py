@@ -89,9 +89,11 @@ def test_signing_in_and_out_and_empty_pages(site, visit):
     expect(page.get_by_role("alert")).to_contain_text("has been used")
 
 
-def test_the_overview_and_the_shares_follow_a_reclaim(site, visit):
+def test_the_overview_looks_past_held_jobs_and_follows_a_reclaim(site, visit):
     site.up(policy=QUICK + "[queue.physics]\nmembers = ['jane']")
-    page = visit("jane")
+    page, api = visit("jane"), site.api()
+    for _ in range(250):
+        api.post("/v1/jobs", json={"command": ["true"], "hold": True})
     hog = site.submit("--array 1-6", UNTIL_GO, "bob")
     bob = card(page, "Who holds what, against their due").get_by_role("row").filter(has_text="bob")
     expect(bob).to_contain_text("100%100%2")
@@ -125,8 +127,13 @@ def test_jobs_are_searched_and_paged_by_keyboard(site, visit):
     rows = page.locator("tbody tr")
     expect(rows).to_have_count(50)
     picture(page, "jobs")
+    page.get_by_role("link", name="60", exact=True).focus()
+    site.run(f"update {array} --name mesh")
+    site.submit("--hold --name newest", "true")
+    expect(rows.first).to_contain_text("newest")
+    expect(page.locator(":focus")).to_have_text("60")
     page.get_by_role("link", name="Older").press("Enter")
-    expect(rows).to_have_count(11)
+    expect(rows).to_have_count(12)
     page.keyboard.press("/")
     page.keyboard.type("SWEEP-5")
     expect(rows.first).to_contain_text("sweep-59")
@@ -147,7 +154,7 @@ def test_jobs_are_searched_and_paged_by_keyboard(site, visit):
         page.keyboard.press(key)
     page.get_by_role("link", name="70 pending").click()
     page.get_by_role("link", name="Next").click()
-    expect(rows.last).to_contain_text("grid[70]")
+    expect(rows.last).to_contain_text("mesh[70]")
 
 
 def test_a_jobs_page_explains_controls_and_follows_it(site, visit):
@@ -225,12 +232,14 @@ def test_what_if_marks_a_fault_replays_and_applies(site, visit):
     expect(editor).to_have_value(text)
     apply.click()
     expect(page.get_by_role("alert")).to_contain_text("has been changed")
-    page.get_by_role("button", name="Discard edits").click()
-    expect(editor).to_have_value("order = 'fifo'\n")
-    editor.fill(text)
+    expect(page.locator("#overtaken")).to_contain_text("order = 'fifo'")
+    page.get_by_role("button", name="takes that into account").click()
     apply.click()
     expect(card(page, "What administrators have done").get_by_role("row").nth(1)).to_contain_text("HTTP request")
     assert site.run("policy show") == text.strip()
+    editor.fill("")
+    page.get_by_role("button", name="Discard edits").click()
+    expect(editor).to_have_value(text)
 
 
 def test_the_report_is_grouped_and_downloaded(site, visit):

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::report::ReportRow;
 use crate::view::{Number, Progress, ShareRow};
 
 /// The cluster at one moment.
@@ -29,9 +28,11 @@ pub struct Overview {
     pub unused_gpus: u64,
     /// Why nothing starts, if that is so.
     pub standstill: Option<String>,
-    /// Everyone's work on the server's present day.
-    pub today: ReportRow,
-    /// The latest evictions, newest first.
+    /// The mean wait of the jobs that first started on the server's present day.
+    pub mean_wait_s: Option<f64>,
+    /// The longest.
+    pub max_wait_s: Option<f64>,
+    /// The latest evictions for share, newest first.
     pub evictions: Vec<EvictionRow>,
     /// Counts since this server began to lead.
     pub counters: Counters,

@@ -301,8 +301,8 @@ pub enum Response {
     Overview(Box<Overview>),
     /// Who has held what.
     ShareHistory(ShareHistory),
-    /// A row for each group that was asked for.
-    Report(Vec<ReportRow>),
+    /// A row for each group that was asked for, and what they come to.
+    Report(Vec<ReportRow>, Box<ReportRow>),
     /// What has happened.
     Events {
         /// In order.

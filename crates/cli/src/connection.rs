@@ -162,8 +162,8 @@ impl Connection {
         expect!(self, Request::Overview, Response::Overview(it) => *it)
     }
 
-    pub(crate) fn report(&mut self, query: ReportQuery) -> Result<Vec<ReportRow>> {
-        expect!(self, Request::Report(query), Response::Report(rows) => rows)
+    pub(crate) fn report(&mut self, query: ReportQuery) -> Result<(Vec<ReportRow>, ReportRow)> {
+        expect!(self, Request::Report(query), Response::Report(rows, total) => (rows, *total))
     }
 
     pub(crate) fn create_token(&mut self, token: NewToken) -> Result<TokenRow> {

@@ -95,7 +95,7 @@ fn show_hours(hours: f64) -> String {
 }
 
 impl Report {
-    /// `total` is the answer to the same query by nothing.
+    /// Of the answer to this query.
     pub fn new(query: &ReportQuery, rows: Vec<ReportRow>, total: ReportRow) -> Self {
         let built_in = [names::CPU, names::GPU, names::MEMORY].map(str::to_owned);
         let resources = built_in.into_iter().chain(total.hours.keys().cloned()).unique().collect();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use apportion_api::overview::Overview;
 use apportion_api::{Number, ShareRow};
 use apportion_engine::{MILLICPUS_PER_CPU, names};
 use apportion_notation::quantity::{show_amount, show_bytes, show_number};
@@ -19,6 +20,19 @@ pub fn distinct(rows: &[ShareRow]) -> impl Iterator<Item = &ShareRow> {
         name(row) == "default" && is_app(index) && !is_app(index - 1) && !is_app(index + 1)
     };
     rows.iter().enumerate().filter(move |&(index, row)| !repeats(index, row)).map(|(_, row)| row)
+}
+
+/// Each resource that the cluster has, the built-in ones first: held, and capacity.
+pub fn utilization(overview: &Overview) -> impl Iterator<Item = (&str, f64, f64)> {
+    let built_in = [names::CPU, names::MEMORY, names::GPU];
+    let all = built_in.into_iter().chain(overview.capacity.keys().map(String::as_str)).unique();
+    let of = |amounts: &BTreeMap<String, Number>, resource: &str| {
+        amounts.get(resource).map_or(0.0, |it| it.0)
+    };
+    let each = all.map(move |it| (it, of(&overview.held, it), of(&overview.capacity, it)));
+    each.filter(|&(resource, _, whole)| {
+        resource == names::CPU || (whole > 0.0 && !names::is_facet(resource))
+    })
 }
 
 /// An amount from a listing, without its resource.

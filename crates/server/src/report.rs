@@ -16,7 +16,11 @@ const GIBIBYTE: f64 = (1_u64 << 30) as f64;
 /// Month, day, queue and user.
 type Group = (Option<u32>, Option<u32>, Option<String>, Option<String>);
 
-pub(crate) fn report(store: &Reader, query: &ReportQuery) -> Result<Vec<ReportRow>, Fault> {
+/// The rows, and what they come to.
+pub(crate) fn report(
+    store: &Reader,
+    query: &ReportQuery,
+) -> Result<(Vec<ReportRow>, ReportRow), Fault> {
     let [by_month, by_day, by_queue, by_user] = Grouping::ALL.map(|it| query.by.contains(&it));
     let mut groups = BTreeMap::<Group, Totals>::new();
     groups.extend(query.by.is_empty().then(Default::default));
@@ -34,7 +38,12 @@ pub(crate) fn report(store: &Reader, query: &ReportQuery) -> Result<Vec<ReportRo
             add(groups.entry(group).or_default(), totals);
         }
     })?;
-    Ok(groups.into_iter().map(|(group, totals)| row(group, totals)).collect())
+    let mut total = Totals::default();
+    groups.values().for_each(|it| add(&mut total, it.clone()));
+    Ok((
+        groups.into_iter().map(|(group, totals)| row(group, totals)).collect(),
+        row(Group::default(), total),
+    ))
 }
 
 fn add(sum: &mut Totals, more: Totals) {

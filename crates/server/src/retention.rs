@@ -13,6 +13,8 @@ const KEPT_EVENTS: u64 = 500_000;
 const KEPT_ACTS: u64 = 1_000_000;
 /// However many have ended, whoever waits for a job has this long to see how it did.
 const LEAST_KEPT: Duration = Duration::from_secs(5 * 60);
+/// Finding the latest means sorting all, so it waits until there are this much too many.
+const SLACK_ONE_IN: u64 = 100;
 const BUSY_PERIOD: Duration = Duration::from_secs(60);
 const IDLE_PERIOD: Duration = Duration::from_secs(60 * 60);
 const PORTION: u32 = 500;
@@ -46,22 +48,19 @@ pub(crate) async fn keep_to(retention: Retention, shared: Arc<Shared>) -> Infall
 
 async fn prune(retention: Retention, shared: &Arc<Shared>) -> Result<(), Failure> {
     let before = |age: Duration| time_of_day_ms().saturating_sub(age.as_millis() as u64);
-    let (too_old, settled) = (before(retention.age), before(LEAST_KEPT));
-    let mut surplus =
-        shared.query(|store| Ok(store.count_ended()?)).await?.saturating_sub(retention.jobs);
-    let mut from = Some(0);
+    let slack = retention.jobs / SLACK_ONE_IN;
+    let by_count = shared.query(move |store| {
+        let is_over = store.count_ended()? > retention.jobs.saturating_add(slack);
+        Ok(if is_over { store.end_of_latest(retention.jobs)? } else { 0 })
+    });
+    let (latest, mut from) =
+        (before(retention.age).max(by_count.await?.min(before(LEAST_KEPT))), Some(0));
     loop {
         let mut doomed = Vec::new();
         if let Some(first) = from {
-            let latest = if surplus > 0 { too_old.max(settled) } else { too_old };
             doomed =
                 shared.query(move |store| Ok(store.ended_before(latest, first, PORTION)?)).await?;
-            from = doomed.last().map(|it| it.ids.end() + 1);
-            doomed.retain(|it| {
-                let goes = surplus > 0 || it.at < too_old;
-                surplus = surplus.saturating_sub(it.jobs());
-                goes
-            });
+            from = doomed.last().map(|it| it.end() + 1);
         }
         let has_clutter =
             shared.query(|store| Ok(store.has_clutter(KEPT_EVENTS, KEPT_ACTS)?)).await?;

@@ -56,9 +56,13 @@ pub(crate) fn add(store: &mut Store, end: u64, look: &Sample) -> Result<()> {
     Ok(())
 }
 
+/// A history changes only when this does.
+pub(crate) fn end_by(now: u64) -> u64 {
+    now.saturating_sub(LAG_MS) / INTERVAL_MS * INTERVAL_MS
+}
+
 pub(crate) fn history(store: &Reader, span: Span, now: u64) -> Result<ShareHistory> {
-    let ((length, count), end) =
-        (periods(span), now.saturating_sub(LAG_MS) / INTERVAL_MS * INTERVAL_MS);
+    let ((length, count), end) = (periods(span), end_by(now));
     let last = start_of(end, length);
     let first = last.saturating_sub((count - 1) * length);
     let zeros = || vec![0.0; count as usize];

@@ -21,7 +21,9 @@ const LONGEST_LOOK: Duration = Duration::from_millis(40);
 
 /// Whether a queue is another, or beneath it.
 pub(crate) fn is_within(queue: &str, other: &str) -> bool {
-    queue.strip_prefix(other).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    queue
+        .strip_prefix(other.trim_end_matches('/'))
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 fn search(filter: &JobFilter, viewer: Viewer) -> Result<Search<'_>, Failure> {
@@ -43,7 +45,7 @@ fn search(filter: &JobFilter, viewer: Viewer) -> Result<Search<'_>, Failure> {
         stages: State::ALL.iter().filter(|it| filter.states.contains(it)).map(stage).collect(),
         only: None,
         user: filter.user.as_deref(),
-        queue: filter.queue.as_deref(),
+        queue: filter.queue.as_deref().map(|it| it.trim_end_matches('/')),
         words,
         only_programs_of: (!viewer.admin).then_some(viewer.uid),
         newest_first: filter.newest_first,

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use apportion_api::Failure;
-use apportion_api::overview::Overview;
+use apportion_api::overview::{Overview, ShareHistory, Span};
 use apportion_store::{Location, Reader};
 use tokio::sync::{Mutex as Turns, watch};
 
@@ -35,6 +35,8 @@ pub(crate) struct Shared {
     pub(crate) listings: Arc<Turns<Ration>>,
     /// The latest, and until when it will do.
     pub(crate) overview: Turns<Option<(Overview, Instant)>>,
+    /// The latest of each span, with its end.
+    pub(crate) histories: [Turns<(u64, ShareHistory)>; Span::ALL.len()],
     /// Clients are answered once this is true.
     pub(crate) ready: watch::Sender<bool>,
 }
@@ -53,6 +55,7 @@ impl Shared {
             copies: ration(),
             listings: ration(),
             overview: Turns::default(),
+            histories: Default::default(),
             ready: watch::Sender::new(!options.expects_agent),
         }
     }

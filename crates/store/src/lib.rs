@@ -30,7 +30,6 @@ pub use error::{Error, Result};
 pub use history::Account;
 pub use location::Location;
 pub use reader::Reader;
-pub use retention::Ended;
 pub use search::{Search, Stage};
 pub use servers::announce;
 pub use writer::Store;

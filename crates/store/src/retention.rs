@@ -8,22 +8,6 @@ use crate::{Reader, Result, Store};
 /// How many jobs' attempts, or how many events, one call removes.
 const PORTION: u64 = 2000;
 
-/// A submission all of whose jobs have ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Ended {
-    /// Its own id, and those of its tasks.
-    pub ids: RangeInclusive<u64>,
-    /// When the last did.
-    pub at: u64,
-}
-
-impl Ended {
-    /// How many jobs it had.
-    pub fn jobs(&self) -> u64 {
-        (self.ids.end() - self.ids.start()).max(1)
-    }
-}
-
 impl Reader {
     /// How many jobs those submissions have that have ended.
     pub fn count_ended(&self) -> Result<u64> {
@@ -33,12 +17,31 @@ impl Reader {
         Ok(self.one(sql, &[], |row| row.number(0))?.unwrap_or(0))
     }
 
-    /// Up to `most` submissions from the id `from` that ended before a time, in order of id.
-    pub fn ended_before(&self, time: u64, from: u64, most: u32) -> Result<Vec<Ended>> {
-        let sql = "SELECT id, last, ended FROM submissions WHERE id >= ?1 AND ended < ?2 ORDER BY id LIMIT ?3";
-        self.all(sql, values![from, time, most], |row| {
-            Ok(Ended { ids: row.number(0)?..=row.number(1)?, at: row.number(2)? })
-        })
+    /// A time before which no submission ended that has one of the latest `count` jobs.
+    pub fn end_of_latest(&self, count: u64) -> Result<u64> {
+        let sql =
+            "SELECT id, last, ended FROM submissions WHERE ended IS NOT NULL ORDER BY ended DESC";
+        let (mut later, mut time) = (0, u64::MAX);
+        self.all(sql, &[], |row| {
+            if later < count {
+                later += (row.number::<u64>(1)? - row.number::<u64>(0)?).max(1);
+                time = row.number(2)?;
+            }
+            Ok(())
+        })?;
+        Ok(time)
+    }
+
+    /// The ids, with their tasks', of up to `most` submissions from `from` on that ended before a time.
+    pub fn ended_before(
+        &self,
+        time: u64,
+        from: u64,
+        most: u32,
+    ) -> Result<Vec<RangeInclusive<u64>>> {
+        let sql =
+            "SELECT id, last FROM submissions WHERE id >= ?1 AND ended < ?2 ORDER BY id LIMIT ?3";
+        self.all(sql, values![from, time, most], |row| Ok(row.number(0)?..=row.number(1)?))
     }
 
     /// The ids of forgotten jobs whose attempts have yet to be cleared away.
@@ -57,10 +60,10 @@ impl Reader {
 
 impl Store {
     /// Removes submissions that have ended. Their ids are never given out again.
-    pub fn forget(&mut self, submissions: &[Ended]) -> Result<()> {
+    pub fn forget(&mut self, submissions: &[RangeInclusive<u64>]) -> Result<()> {
         let mut remnants = self.remnants()?;
         self.write("UPDATE server SET first_id = ?1", values![self.next_id()?])?;
-        for Ended { ids, .. } in submissions {
+        for ids in submissions {
             self.write("DELETE FROM submissions WHERE id = ?1", values![*ids.start()])?;
             self.write("DELETE FROM records WHERE submission = ?1", values![*ids.start()])?;
             match remnants.last_mut().filter(|last| last.1 + 1 == *ids.start()) {

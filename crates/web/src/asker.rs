@@ -35,6 +35,33 @@ pub(crate) use ask;
 /// A JSON object, whatever type it is sent as, since `curl -d` sends another.
 pub(crate) struct Body<T>(pub(crate) T);
 
+/// The same, with a key that is the same only when the request and its `Idempotency-Key` both are.
+pub(crate) struct Keyed<T>(pub(crate) [u8; 16], pub(crate) T);
+
+pub(crate) fn fresh_key() -> [u8; 16] {
+    uuid::Uuid::now_v7().into_bytes()
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Keyed<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
+        let uid = request.extensions().get::<Session>().map(|it| it.credentials().uid);
+        let stated = request.headers().get("idempotency-key").filter(|it| !it.is_empty());
+        let stated = stated.map(|key| format!("{uid:?} {key:?} {}", request.uri()));
+        let Body::<Value>(body) = Body::from_request(request, state).await?;
+        let digest = stated.map(|it| apportion_trust::digest(format!("{it} {body}").as_bytes()));
+        Ok(Self(
+            digest.and_then(|it| it.first_chunk().copied()).unwrap_or_else(fresh_key),
+            read(body)?,
+        ))
+    }
+}
+
+pub(crate) fn read<T: DeserializeOwned>(value: Value) -> Result<T, Problem> {
+    serde_path_to_error::deserialize(value).map_err(|it| Problem::malformed(it.to_string()))
+}
+
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = Problem;
 
@@ -64,9 +91,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
             return Err(Problem::malformed("the body must be a JSON object"));
         };
         make_whole(&mut value);
-        serde_path_to_error::deserialize(value)
-            .map(Self)
-            .map_err(|it| Problem::malformed(it.to_string()))
+        read(value).map(Self)
     }
 }
 

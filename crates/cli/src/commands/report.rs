@@ -43,11 +43,10 @@ pub(crate) fn report(mut connection: Connection, arguments: Report) -> Result<()
     let query =
         ReportQuery { by: report::grouping(&by).map_err(|it| anyhow!(it))?, from, to, user, queue };
     report::check(&query).map_err(|it| anyhow!(it))?;
-    let rows = connection.report(query.clone())?;
+    let (rows, total) = connection.report(query.clone())?;
     if json {
         return Ok(print_json(&rows)?);
     }
-    let total = connection.report(ReportQuery { by: Vec::new(), ..query.clone() })?.remove(0);
     let report = report::Report::new(&query, rows, total);
     if csv || html {
         let bytes = if csv { report.csv() } else { report.page().into_bytes() };

@@ -7,8 +7,7 @@ use anyhow::Result;
 use apportion_api::overview::Overview;
 use apportion_api::roster::NodeState;
 use apportion_api::{ClientError, JobFilter, State};
-use apportion_engine::names;
-use apportion_front::shares::{amount, with_resource};
+use apportion_front::shares::{amount, utilization, with_resource};
 use apportion_front::time;
 use apportion_notation::name::printable;
 use clap::Args;
@@ -26,6 +25,8 @@ use crate::table::Table;
 use crate::values;
 
 const KEYS: &str = "a all   s shares   j jobs   n nodes   ↑↓ scroll   q quit";
+/// Held jobs go last, if there are no more than this before the others.
+const HELD_PASSED: u32 = 1000;
 /// How many lines there are, when there is no terminal to say.
 const USUAL_HEIGHT: usize = 60;
 
@@ -140,15 +141,20 @@ impl Pane {
         Ok(match self {
             Self::Shares => shares::draw_brief(&overview.shares),
             Self::Jobs => {
-                let filter = JobFilter {
-                    states: State::LIVE.into(),
+                let of = |state| JobFilter {
+                    states: vec![state],
                     whole_arrays: true,
                     ..JobFilter::default()
                 };
+                let mut rows = connection.first_jobs(of(State::Running), most)?;
+                rows.extend(connection.first_jobs(of(State::Pending), most + HELD_PASSED)?);
+                rows.sort_by_key(|it| {
+                    it.state != State::Running && it.wait.as_deref() == Some("held")
+                });
                 let mut table = Table::new(jobs::HEADINGS);
-                connection
-                    .first_jobs(filter, most)?
-                    .into_iter()
+                rows.into_iter()
+                    .unique_by(|it| it.id)
+                    .take(most as usize)
                     .for_each(|it| table.push(jobs::cells(it)));
                 table.render()
             }
@@ -163,12 +169,10 @@ impl Pane {
 }
 
 fn summary(overview: &Overview) -> Vec<String> {
-    let Overview { running, waiting, capacity, held, .. } = overview;
+    let Overview { running, waiting, .. } = overview;
     let nodes = overview.nodes.iter().map(|(state, count)| format!("{count} {state}")).join(", ");
-    let present = capacity.iter().filter(|(resource, it)| it.0 > 0.0 && !names::is_facet(resource));
-    let mut uses = present.map(|(resource, whole)| {
-        let held = amount(resource, held.get(resource).map_or(0.0, |it| it.0));
-        format!("{held} of {}", with_resource(resource, whole.0))
+    let mut uses = utilization(overview).map(|(resource, held, whole)| {
+        format!("{} of {}", amount(resource, held), with_resource(resource, whole))
     });
     let nodes = if nodes.is_empty() { "none" } else { &nodes };
     let lines = [

@@ -108,7 +108,7 @@ fn pages_of_any_size_and_direction_add_up_to_the_jobs_that_match() {
         ("state=active", &|it| it["state"] == "pending"),
         ("state=failed", &|it| it["state"] == "failed"),
         ("state=ended&user=bob", &|it| it["state"] != "pending" && it["user"] == "bob"),
-        ("state=all&queue=a", &|it| it["queue"] != "ab"),
+        ("state=all&queue=a/", &|it| it["queue"] != "ab"),
         ("state=all&search=A_B", &|it| it["name"] == "a_b"),
         ("state=all&search=%25", &|it| text(it, "name").contains('%')),
         ("state=all&search=%C3%A9T%C3%89+jane", &|it| {
@@ -251,10 +251,18 @@ fn administrators_do_all_that_the_command_line_does() {
     }
     assert!(api.all("/v1/usage?limit=1").iter().any(|it| it["who"] == "bob" && it["factor"] == 5));
     assert_eq!(api.all("/v1/nodes?limit=1")[0]["state"], "drained");
+    for action in ["drain", "resume", "drain"] {
+        api.send(
+            "POST /v1/node-actions",
+            &[("Idempotency-Key", "same")],
+            &json!({"action": action, "nodes": ["one"]}),
+        );
+    }
+    assert_eq!(site.node("one")["state"], "up");
     api.ok("DELETE /v1/set-aside?queue=lab", NONE);
     api.ok("DELETE /v1/maintenance/1", NONE);
     let audit = api.all("/v1/audit?limit=2").into_iter().rev().collect_vec();
-    assert_eq!((audit.len(), json!(audit)), (10, site.run("audit --json").json()));
+    assert_eq!((audit.len(), json!(audit)), (12, site.run("audit --json").json()));
 }
 
 #[test]

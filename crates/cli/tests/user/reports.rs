@@ -54,7 +54,7 @@ fn hours_are_counted_once_though_reports_and_crashes_come_while_a_job_runs() {
     }
     let used = long["history"][0]["cpu_s"].as_f64().unwrap() / (2.0 * 3600.0 * hours(&long));
     assert!((bob["cpu_efficiency"].as_f64().unwrap() - used).abs() < 1e-5);
-    assert_eq!(report(&site, "--by user,queue --queue lab"), json!([bob]));
+    assert_eq!(report(&site, "--by user,queue --queue lab/"), json!([bob]));
     assert_eq!(report(&site, "--to 2020"), json!([]));
     site.run("report --from 2031 --to 2030").refused("ends before");
     site.run("report --by group").refused("month, day, queue and user");

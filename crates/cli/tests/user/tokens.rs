@@ -54,7 +54,13 @@ fn a_link_works_once_and_only_a_walls_token_outlasts_the_server() {
     wall.refused(&format!("POST /v1/jobs/{id}/cancel"), &Value::Null, 403, "read-only");
     site.crash_and_restart("up");
     site.await_server();
-    assert_eq!([browser, wall].map(|it| site.api_with(&it.token).status("/")), [401, 200]);
+    assert_eq!([&browser, &wall].map(|it| site.api_with(&it.token).status("/")), [401, 200]);
+    let wall = site.api_with(&wall.token);
+    wall.ok(
+        &format!("DELETE /v1/tokens/{}", wall.get("/v1/me")["token"].as_str().unwrap()),
+        &Value::Null,
+    );
+    assert_eq!(wall.status("/"), 401);
 }
 
 #[test]

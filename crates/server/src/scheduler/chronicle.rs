@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use apportion_api::Progress;
 use apportion_api::overview::{Counters, EvictionRow, Histogram, Overview};
-use apportion_api::report::ReportRow;
 use apportion_engine::{Amounts, JobRange, Role, Share, Time, names};
 use apportion_store::Result;
 use apportion_store::records::{Change, Event, Eviction, Happening, Sample};
@@ -127,7 +126,7 @@ impl Scheduler {
         )
     }
 
-    /// With the present day, whose work is for the caller to fill in.
+    /// With the present day, whose waits are for the caller to fill in.
     pub(crate) fn overview(&mut self) -> (Overview, u32) {
         let now = self.clock.now();
         let (shares, mut nodes, mut unused_gpus) = (self.engine.shares(now), BTreeMap::new(), 0);
@@ -154,7 +153,8 @@ impl Scheduler {
             nodes,
             unused_gpus,
             standstill: self.outage().or_else(paused),
-            today: ReportRow::default(),
+            mean_wait_s: None,
+            max_wait_s: None,
             evictions: self.chronicle.evictions.iter().rev().map(eviction).collect(),
             counters: self.chronicle.counters.clone(),
         };

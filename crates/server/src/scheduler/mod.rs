@@ -30,6 +30,7 @@ mod tokens;
 mod update;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -38,7 +39,7 @@ use apportion_api::node::ToAgent;
 use apportion_engine::{Engine, JobId, Policy, Time};
 use apportion_notation::policy::Orders;
 use apportion_store::records::{Amendments, Restoration};
-use apportion_store::{Ended, Error as StoreError, Store};
+use apportion_store::{Error as StoreError, Store};
 use apportion_trust::{Authority, Key};
 use itertools::Itertools;
 use tokio::sync::mpsc;
@@ -378,7 +379,7 @@ impl Scheduler {
 
     pub(crate) fn forget(
         &mut self,
-        ended: &[Ended],
+        ended: &[RangeInclusive<u64>],
         kept_events: u64,
         kept_acts: u64,
     ) -> Result<(), Fault> {

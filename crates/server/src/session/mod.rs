@@ -64,7 +64,9 @@ impl Session {
     /// Carries a request out, if the caller may make it.
     pub async fn answer(&mut self, request: Request) -> Result<Response, Failure> {
         self.check_standing().await?;
-        if !request.only_looks() {
+        let revokes_itself =
+            matches!(&request, Request::RevokeToken(id) if Some(&**id) == self.token());
+        if !request.only_looks() && !revokes_itself {
             self.check_not_read_only()?;
         }
         let may_wait = matches!(request, Request::Events(_) | Request::Log { .. });
@@ -130,7 +132,7 @@ impl Session {
             Request::ShareHistory(span) => {
                 self.share_history(span).await.map(Response::ShareHistory)
             }
-            Request::Report(query) => self.report(query).await.map(Response::Report),
+            Request::Report(query) => self.report(query).await,
             Request::Events(after) => self.events(after).await,
             Request::CreateToken(new) => {
                 self.make_token(new, Kind::Stored).await.map(Response::Token)

@@ -169,7 +169,7 @@ fn check_totals(store: &Reader, stored: &[Submission]) {
             starts += 1;
         }
     }
-    let total = report(store, &Default::default()).unwrap().remove(0);
+    let total = report(store, &Default::default()).unwrap().1;
     assert_eq!(total.succeeded + total.failed + total.cancelled, stored.len() as u64);
     assert_eq!((total.hours["cpu"] * 3_600_000.0).round() as i64, cpu_ms);
     let mut kinds = Vec::new();

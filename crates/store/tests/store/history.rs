@@ -1,6 +1,6 @@
 //! Searches, events, totals and forgetting.
 
-use apportion_store::records::{Command, Ending, Event, Happening, Job, Token};
+use apportion_store::records::{Cancellation, Command, Ending, Event, Happening, Job, Token};
 use apportion_store::{Account, Search, Stage, Store};
 
 use crate::samples::{act, add, cancellation, job, run, secrets};
@@ -86,9 +86,13 @@ fn forgetting_leaves_nothing_and_reuses_no_id(site: &Site) {
     run(&mut store, single, single, Ending::Exited(0));
     run(&mut store, waiting, waiting, Ending::Evicted);
     run(&mut store, array, array + 5000, Ending::Exited(0));
-    store.cancel(array, array + 1..=array + 4999, &cancellation()).unwrap();
+    store
+        .cancel(array, array + 1..=array + 4999, &Cancellation { at: 1, ..cancellation() })
+        .unwrap();
     ["old", "new"].into_iter().for_each(|it| store.add_act(None, &act(it)).unwrap());
     assert_eq!(store.count_ended().unwrap(), 5001);
+    // The array ended first, and stays while any of it is among the latest.
+    assert_eq!([0, 1, 2, 5001].map(|it| store.end_of_latest(it).unwrap()), [u64::MAX, 2, 1, 1]);
     store.forget(&store.ended_before(u64::MAX, 0, 9).unwrap()).unwrap();
     while store.has_clutter(9, 1).unwrap() {
         store.clear_away(9, 1).unwrap();

@@ -1,4 +1,4 @@
-//! What administrators do. Each takes an `Idempotency-Key`, as a submission does.
+//! What administrators do.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,16 +12,14 @@ use apportion_front::{node, time};
 use apportion_trust::Token;
 use axum::Json;
 use axum::extract::{Path, Query};
-use axum::http::HeaderMap;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::quantity::{self, Quantity};
-use super::submission::key_of;
 use super::{Done, Routes};
-use crate::asker::{Answer, Asker, Body, ask};
+use crate::asker::{Answer, Asker, Body, Keyed, ask, fresh_key};
 use crate::problem::Problem;
 
 const USUAL_INVITATION_MS: u64 = 60 * 60 * 1000;
@@ -37,8 +35,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(remove_maintenance))
 }
 
-async fn administer(mut session: Asker, headers: &HeaderMap, act: Administration) -> Answer<Done> {
-    let key = key_of(headers, &session);
+async fn administer(mut session: Asker, key: [u8; 16], act: Administration) -> Answer<Done> {
     Ok(Json(ask!(session, Request::Administer { key, act }, Response::Done(done) => Done { done })))
 }
 
@@ -84,11 +81,7 @@ struct UsageEdit {
 
 /// Change someone's past usage, or a user's factor, floor or ceiling.
 #[utoipa::path(post, path = "/v1/usage", request_body = UsageEdit, responses((status = 200, body = Done)))]
-async fn change_usage(
-    session: Asker,
-    headers: HeaderMap,
-    Body(it): Body<UsageEdit>,
-) -> Answer<Done> {
+async fn change_usage(session: Asker, Keyed(key, it): Keyed<UsageEdit>) -> Answer<Done> {
     let changes = [
         it.set.map(UsageChange::Set),
         it.add.map(UsageChange::Add),
@@ -117,7 +110,7 @@ async fn change_usage(
         settings,
         lease_ms: quantity::milliseconds("lease", it.lease)?,
     };
-    administer(session, &headers, Administration::Usage(order)).await
+    administer(session, key, Administration::Usage(order)).await
 }
 
 /// `evict` drains, and also sends running jobs back to wait.
@@ -144,11 +137,7 @@ struct NodeOrder {
 
 /// Drain, resume, remove, revoke or trust nodes: all of them, or none.
 #[utoipa::path(post, path = "/v1/node-actions", request_body = NodeOrder, responses((status = 200, body = Done)))]
-async fn act_on_nodes(
-    session: Asker,
-    headers: HeaderMap,
-    Body(it): Body<NodeOrder>,
-) -> Answer<Done> {
+async fn act_on_nodes(session: Asker, Keyed(key, it): Keyed<NodeOrder>) -> Answer<Done> {
     let action = match (it.action, it.trust) {
         (NodeVerb::Trust, Some(level)) => NodeAction::Trust(level),
         (NodeVerb::Trust, None) | (_, Some(_)) => {
@@ -160,12 +149,8 @@ async fn act_on_nodes(
         (NodeVerb::Remove, _) => NodeAction::Remove,
         (NodeVerb::Revoke, _) => NodeAction::Revoke,
     };
-    administer(
-        session,
-        &headers,
-        Administration::Nodes { names: it.nodes, action, reason: it.reason },
-    )
-    .await
+    administer(session, key, Administration::Nodes { names: it.nodes, action, reason: it.reason })
+        .await
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -215,15 +200,14 @@ struct NewSetAside {
 #[utoipa::path(post, path = "/v1/set-aside", request_body = NewSetAside, responses((status = 200, body = Done)))]
 async fn add_set_aside(
     session: Asker,
-    headers: HeaderMap,
-    Body(NewSetAside { queue, node, part }): Body<NewSetAside>,
+    Keyed(key, NewSetAside { queue, node, part }): Keyed<NewSetAside>,
 ) -> Answer<Done> {
     let read = |(resource, it): (String, Quantity)| {
         it.amount(&resource, |text| apportion_notation::quantity::amount(&resource, text))
             .map(|amount| (resource, amount))
     };
     let part = part.into_iter().map(read).try_collect()?;
-    administer(session, &headers, Administration::SetAside(SetAside { queue, node, part })).await
+    administer(session, key, Administration::SetAside(SetAside { queue, node, part })).await
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -238,10 +222,10 @@ struct GiveBack {
 #[utoipa::path(delete, path = "/v1/set-aside", params(GiveBack), responses((status = 200, body = Done)))]
 async fn give_back(
     session: Asker,
-    headers: HeaderMap,
+
     Query(GiveBack { queue, node }): Query<GiveBack>,
 ) -> Answer<Done> {
-    administer(session, &headers, Administration::GiveBack { queue, node }).await
+    administer(session, fresh_key(), Administration::GiveBack { queue, node }).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -258,16 +242,12 @@ struct NewMaintenance {
 
 /// Plan a time at which nothing should be running.
 #[utoipa::path(post, path = "/v1/maintenance", request_body = NewMaintenance, responses((status = 200, body = Done)))]
-async fn add_maintenance(
-    session: Asker,
-    headers: HeaderMap,
-    Body(it): Body<NewMaintenance>,
-) -> Answer<Done> {
+async fn add_maintenance(session: Asker, Keyed(key, it): Keyed<NewMaintenance>) -> Answer<Done> {
     let (start_ms, length_ms) =
         ((it.start.unwrap_or_else(time::now) * 1000.0) as u64, it.length.milliseconds("length")?);
     administer(
         session,
-        &headers,
+        key,
         Administration::AddMaintenance { start_ms, length_ms, reason: it.reason, nodes: it.nodes },
     )
     .await
@@ -275,10 +255,6 @@ async fn add_maintenance(
 
 /// Call maintenance off, or end it early.
 #[utoipa::path(delete, path = "/v1/maintenance/{id}", responses((status = 200, body = Done)))]
-async fn remove_maintenance(
-    session: Asker,
-    headers: HeaderMap,
-    Path(id): Path<u64>,
-) -> Answer<Done> {
-    administer(session, &headers, Administration::RemoveMaintenance(id)).await
+async fn remove_maintenance(session: Asker, Path(id): Path<u64>) -> Answer<Done> {
+    administer(session, fresh_key(), Administration::RemoveMaintenance(id)).await
 }

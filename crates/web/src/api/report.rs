@@ -71,11 +71,9 @@ impl Choice {
 
     pub(crate) async fn report(&self, session: &mut Session) -> Result<Report, Problem> {
         let query = self.query()?;
-        let rows = ask!(session, Request::Report(query.clone()), Response::Report(rows) => rows);
-        let whole = ReportQuery { by: Vec::new(), ..query.clone() };
-        let total =
-            ask!(session, Request::Report(whole), Response::Report(mut rows) => rows.remove(0));
-        Ok(Report::new(&query, rows, total))
+        Ok(
+            ask!(session, Request::Report(query.clone()), Response::Report(rows, total) => Report::new(&query, rows, *total)),
+        )
     }
 }
 
@@ -89,7 +87,7 @@ async fn usage_report(
 ) -> Result<axum::response::Response, Problem> {
     Ok(match choice.format.unwrap_or(Format::Json) {
         Format::Json => {
-            Json(ask!(session, Request::Report(choice.query()?), Response::Report(rows) => rows))
+            Json(ask!(session, Request::Report(choice.query()?), Response::Report(rows, _) => rows))
                 .into_response()
         }
         Format::Csv => (

@@ -9,14 +9,14 @@ use apportion_notation::quantity::{bytes, millicpus};
 use apportion_server::Session;
 use axum::Json;
 use axum::extract::Path;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::quantity::{self, Quantity};
 use super::{Done, Routes};
-use crate::asker::{Answer, Asker, Body, ask};
+use crate::asker::{Answer, Asker, Body, Keyed, ask};
 use crate::problem::Problem;
 
 const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -114,17 +114,6 @@ pub(super) fn command_of(
     })
 }
 
-/// With the header, a request that is sent again does nothing more.
-pub(super) fn key_of(headers: &HeaderMap, session: &Session) -> [u8; 16] {
-    let Some(stated) = headers.get("idempotency-key").filter(|it| !it.is_empty()) else {
-        return uuid::Uuid::now_v7().into_bytes();
-    };
-    let digest = apportion_trust::digest(
-        &[&session.credentials().uid.to_be_bytes(), stated.as_bytes()].concat(),
-    );
-    *digest.first_chunk().expect("a digest is longer")
-}
-
 impl Submission {
     fn into_job(mut self, session: &Session, key: [u8; 16]) -> Result<Box<NewJob>, Problem> {
         self.command.extend(
@@ -176,14 +165,13 @@ struct Submitted {
 /// Submit a job or an array. It is on disk when this answers.
 #[utoipa::path(
     post, path = "/v1/jobs", request_body = Submission, responses((status = 201, body = Submitted)),
-    params(("Idempotency-Key" = Option<String>, Header, description = "A second submission with the same key gets the first one's id."))
+    params(("Idempotency-Key" = Option<String>, Header, description = "The same submission again with the same key gets the first one's id."))
 )]
 async fn submit(
     mut session: Asker,
-    headers: HeaderMap,
-    Body(job): Body<Submission>,
+    Keyed(key, job): Keyed<Submission>,
 ) -> Result<(StatusCode, Json<Submitted>), Problem> {
-    let job = job.into_job(&session, key_of(&headers, &session))?;
+    let job = job.into_job(&session, key)?;
     let submitted = ask!(session, Request::Submit(job), Response::Submitted { id, notice } => Submitted { id, notice });
     Ok((StatusCode::CREATED, Json(submitted)))
 }

@@ -86,10 +86,24 @@ function update(shown, fresh) {
   } else if (!shown.isEqualNode(fresh)) {
     shown.getAttributeNames().forEach((name) => fresh.hasAttribute(name) || shown.removeAttribute(name));
     for (const { name, value } of fresh.attributes) shown.setAttribute(name, value);
-    const [former, wanted] = [[...shown.childNodes], [...fresh.childNodes]];
-    wanted.forEach((child, index) => (former[index] ? update(former[index], child) : shown.append(child)));
-    former.slice(wanted.length).forEach((child) => child.remove());
+    const former = Map.groupBy([...shown.childNodes].reverse(), keyOf);
+    const pairs = [...fresh.childNodes].map((child) => ({ child, match: former.get(keyOf(child))?.pop() }));
+    [...former.values()].flat().forEach((child) => child.remove());
+    pairs.forEach(({ child, match }, index) => {
+      const there = shown.childNodes[index] ?? null;
+      if (there !== match) shown.insertBefore(match ?? child, there);
+      if (match) update(match, child);
+    });
   }
+}
+
+/**
+ * What a node stands for, so that the focus never passes to another job or another action.
+ * @param {ChildNode} node
+ */
+function keyOf(node) {
+  const lead = node instanceof HTMLTableRowElement ? node.querySelector("a") : node;
+  return lead instanceof Element ? (lead.getAttribute("href") ?? lead.getAttribute("data-post")) : null;
 }
 
 /**
@@ -133,7 +147,7 @@ function errorPage(message) {
 /** @param {string} cause Empty once the server answers again. */
 function setStale(cause) {
   document.body.classList.toggle("stale", cause !== "");
-  find("#contact").textContent = cause && `This page is not up to date: ${cause}. Trying again.`;
+  find("#contact").textContent = cause && `This page is not up to date: ${cause}.`;
 }
 
 /**
@@ -154,7 +168,7 @@ async function show(isSamePage) {
       if (!isLive) return;
     } catch (error) {
       if (signal.aborted) return;
-      if (error instanceof Refusal && isSamePage) return notify(error.message);
+      if (error instanceof Refusal && isSamePage) return setStale(error.message);
       if (error instanceof Refusal) return display(errorPage(error.message), false);
       setStale(error instanceof TypeError ? "the server cannot be reached" : messageOf(error));
     }
@@ -258,6 +272,7 @@ function edit(editor, revision) {
     const { signal } = (checking = new AbortController());
     const isEdited = (draft.text = area.value) !== area.defaultValue;
     if (!isEdited) draft.replaces = revision;
+    find("#overtaken", editor).hidden = draft.replaces === revision;
     sessionStorage.draft = JSON.stringify(isEdited ? draft : null);
     const lines = area.value.split("\n");
     copy.replaceChildren(...lines.map((it) => Object.assign(document.createElement("span"), { textContent: it })));
@@ -291,6 +306,10 @@ function edit(editor, revision) {
     } catch (error) {
       if (!signal.aborted) replayed.textContent = `It cannot be replayed: ${messageOf(error)}`;
     }
+  };
+  find("#overrule", editor).onclick = () => {
+    draft.replaces = revision;
+    check();
   };
   discard.onclick = () => {
     area.value = area.defaultValue;

@@ -41,7 +41,7 @@ pub(super) async fn page(mut session: Asker, Query(choice): Query<Choice>) -> Pa
     let filter = JobFilter {
         states: state.states(),
         user: stated(&choice.user),
-        queue: stated(choice.queue.trim_end_matches('/')),
+        queue: stated(&choice.queue),
         search: stated(&choice.search),
         id: choice.array,
         whole_arrays: true,

@@ -14,10 +14,12 @@ use maud::{Markup, html};
 use super::parts::{self, Palette, Past, card, job_link};
 use super::{Page, frame};
 use crate::asker::{Asker, ask};
+use crate::problem::Problem;
 
 const MOST_MEMBERS: usize = 14;
 const MOST_JOBS: usize = 5;
-const JOBS_LOOKED_AT: u32 = 200;
+/// The oldest may be held, so more and more are looked at.
+const JOBS_LOOKED_AT: [u32; 4] = [10, 200, 2000, 2000];
 
 pub(super) async fn page(app: crate::State, mut session: Asker, uri: Uri) -> Page {
     app.pages.get(&uri, make(&mut session)).await
@@ -27,13 +29,8 @@ async fn make(session: &mut Session) -> Page {
     let overview = ask!(session, Request::Overview, Response::Overview(it) => *it);
     let history =
         ask!(session, Request::ShareHistory(Span::Hour), Response::ShareHistory(it) => it);
-    let filter =
-        JobFilter { states: vec![State::Pending], whole_arrays: true, ..JobFilter::default() };
     // The page is shared, so it may show only what everyone sees.
-    let request = Request::Jobs { filter, from: None, most: JOBS_LOOKED_AT };
-    let mut waiting = ask!(session.as_onlooker(), request, Response::Jobs { rows, .. } => rows);
-    waiting.retain(|it| it.wait.as_deref() != Some("held"));
-    waiting.truncate(MOST_JOBS);
+    let waiting = longest_waiting(&mut session.as_onlooker(), overview.waiting).await?;
     let palette = Palette::new(&overview);
     let past = Past::new(&history).map(|it| it.users("", &palette));
     Ok(frame(
@@ -49,7 +46,7 @@ async fn make(session: &mut Session) -> Page {
             .columns {
                 .column {
                 (card("Who holds what, against their due", &holders(&overview.shares, &palette)))
-                (card("Waiting longest", &waits(&waiting)))
+                (card("Waiting longest", &waits(&waiting, overview.waiting)))
             }
             .column {
                 (card("Lately", &past.unwrap_or_else(parts::no_past)))
@@ -60,31 +57,44 @@ async fn make(session: &mut Session) -> Page {
     ))
 }
 
+/// Of the `count` jobs that wait for room or for a limit.
+async fn longest_waiting(session: &mut Session, count: u64) -> Result<Vec<JobRow>, Problem> {
+    let filter =
+        JobFilter { states: vec![State::Pending], whole_arrays: true, ..JobFilter::default() };
+    let (mut found, mut from) = (Vec::<JobRow>::new(), Some(0));
+    for most in JOBS_LOOKED_AT {
+        let jobs: u64 = found.iter().map(|it| it.tasks.map_or(1, |it| it.pending)).sum();
+        if from.is_none() || jobs >= count || found.len() >= MOST_JOBS {
+            break;
+        }
+        let request = Request::Jobs { filter: filter.clone(), from, most };
+        let (rows, next) = ask!(session, request, Response::Jobs { rows, next } => (rows, next));
+        found.extend(
+            rows.into_iter()
+                .filter(|it| !matches!(it.wait.as_deref(), Some("held" | "dependency"))),
+        );
+        from = next;
+    }
+    found.truncate(MOST_JOBS);
+    Ok(found)
+}
+
 fn resources(overview: &Overview, palette: &Palette) -> Markup {
-    let present =
-        overview.capacity.iter().filter(|(resource, it)| it.0 > 0.0 && !names::is_facet(resource));
-    let place = |resource: &str| {
-        [names::CPU, names::MEMORY, names::GPU]
-            .iter()
-            .position(|it| *it == resource)
-            .unwrap_or(usize::MAX)
-    };
-    html! { @for (resource, whole) in present.sorted_by_key(|it| place(it.0)) {
-        @let held = overview.held.get(resource).map_or(0.0, |it| it.0);
+    html! { @for (resource, held, whole) in shares::utilization(overview) {
         @let users = overview.shares.iter().filter(|it| it.kind == "user");
         section.card {
-            h2 { @match &**resource { names::CPU => "CPUs", names::GPU => "GPUs", names::MEMORY => "Memory", other => (other) } }
-            p.big { (show_percent(held / whole.0)) }
-            (palette.bar(users.filter_map(|it| Some((shares::name(it), it.held.get(resource)?.0 / whole.0)))))
+            h2 { @match resource { names::CPU => "CPUs", names::GPU => "GPUs", names::MEMORY => "Memory", other => (other) } }
+            p.big { (show_percent(held / whole.max(f64::MIN_POSITIVE))) }
+            (palette.bar(users.filter_map(|it| Some((shares::name(it), it.held.get(resource)?.0 / whole)))))
             p.faint {
-                (shares::amount(resource, held)) " of " (shares::amount(resource, whole.0))
+                (shares::amount(resource, held)) " of " (shares::amount(resource, whole))
                 @if resource == names::GPU && overview.unused_gpus > 0 { ", " (overview.unused_gpus) " unused" }
             }
         }
     } }
 }
 
-fn counts(Overview { running, waiting, today, nodes, .. }: &Overview) -> Markup {
+fn counts(Overview { running, waiting, mean_wait_s, max_wait_s, nodes, .. }: &Overview) -> Markup {
     let working: u64 = ["up", "login"].iter().filter_map(|it| nodes.get(*it)).sum();
     let ailing = nodes.iter().filter(|(state, _)| !["up", "login"].contains(&state.as_str()));
     let ailing = ailing.map(|(state, count)| format!("{count} {state}")).join(", ");
@@ -92,8 +102,8 @@ fn counts(Overview { running, waiting, today, nodes, .. }: &Overview) -> Markup 
         a.card href="/jobs" { h2 { "Jobs running" } p.big { (running) } p.faint { (waiting) " waiting" } }
         a.card href="/report" {
             h2 { "Mean wait today" }
-            p.big { (today.mean_wait_s.map_or("–".to_owned(), time::length)) }
-            p.faint { @match today.max_wait_s {
+            p.big { (mean_wait_s.map_or("–".to_owned(), time::length)) }
+            p.faint { @match *max_wait_s {
                 Some(longest) => { "longest " (time::length(longest)) }
                 None => "nothing has started",
             } }
@@ -135,7 +145,7 @@ fn holders(rows: &[ShareRow], palette: &Palette) -> Markup {
     }
 }
 
-fn waits(rows: &[JobRow]) -> Markup {
+fn waits(rows: &[JobRow], count: u64) -> Markup {
     let cells = |row: &JobRow| {
         let reason = row.reason.clone().or(row.tasks.map(apportion_front::job::progress));
         [
@@ -146,7 +156,9 @@ fn waits(rows: &[JobRow]) -> Markup {
         ]
     };
     html! {
-        @if rows.is_empty() { p.empty { "No job is waiting, unless it is held." } } @else { (table(&[">job", "user", ">for", "why"], rows.iter().map(cells))) }
+        @if count == 0 { p.empty { "No job is waiting for room." } }
+        @else if rows.is_empty() { p.empty { a href="/jobs?state=pending" { "See the jobs that wait" } } }
+        @else { (table(&[">job", "user", ">for", "why"], rows.iter().map(cells))) }
     }
 }
 
@@ -162,7 +174,7 @@ fn evictions(overview: &Overview) -> Markup {
     });
     html! {
         @if overview.evictions.is_empty() {
-            p.empty { "None. A job is evicted only to give back share that it borrowed, and then runs again." }
+            p.empty { "No job has had to give back borrowed share. One that does runs again later." }
         } @else {
             (table(&[">job", "user", ">when", ">had run", ">made way for"], rows))
         }

@@ -42,6 +42,11 @@ pub(super) async fn page(app: State, mut session: Asker) -> Page {
 
 fn editor(text: &str, revision: &str) -> Markup {
     html! { div data-editor=(revision) data-keep=(revision) {
+        section #overtaken .card hidden {
+            p.banner { "The policy has been changed since your edit began. This is now in force:" }
+            pre.scroll tabindex="0" { (text) }
+            button #overrule { "My edit takes that into account" }
+        }
         .columns {
             (card("What if", &html! {
                 // A parser drops one line end at the start of a textarea.

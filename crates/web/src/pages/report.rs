@@ -2,6 +2,7 @@
 
 use apportion_front::report::USUAL_GROUPING;
 use axum::extract::Query;
+use itertools::Itertools;
 use maud::html;
 
 use super::parts::link;
@@ -24,7 +25,7 @@ pub(super) async fn page(mut session: Asker, Query(mut choice): Query<Choice>) -
             .heading { h1 { "Report" } .actions { button data-download=(as_csv) data-name="usage.csv" { "Download CSV" } } }
             form.filters action="/report" data-keep {
                 select name="by" aria-label="Rows" {
-                    @for it in GROUPINGS { option value=(it) selected[it == by] { "By " (it.replace(',', ", ")) } }
+                    @for it in GROUPINGS.into_iter().chain([&*by]).unique() { option value=(it) selected[it == by] { "By " (it.replace(',', ", ")) } }
                 }
                 input name="from" value=[&choice.from] aria-label="From" placeholder="From, as 2030-03";
                 input name="to" value=[&choice.to] aria-label="To" placeholder="To";
