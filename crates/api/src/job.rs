@@ -1,6 +1,6 @@
 //! A job as it is submitted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -27,6 +27,12 @@ pub struct NewJob {
     pub nice: bool,
     /// The labels that its nodes must have, such as `ssd,!old`.
     pub constraint: Option<String>,
+    /// The only nodes that will do, unless it is empty.
+    pub only_nodes: BTreeSet<String>,
+    /// Nodes that will not.
+    pub except_nodes: BTreeSet<String>,
+    /// What a front end wants back in listings, which everyone sees.
+    pub notes: BTreeMap<String, String>,
     /// Whom to charge instead of the submitter. For administrators.
     pub charge_to: Option<String>,
     /// Thousandths of a CPU.
@@ -47,6 +53,8 @@ pub struct NewJob {
     pub priority: i32,
     /// Never to be evicted.
     pub protect: bool,
+    /// Never to start twice. Whatever would requeue it cancels it.
+    pub once: bool,
     /// Its input and output are a terminal, which its submitter's client attaches to.
     pub terminal: Option<WindowSize>,
     /// The site's notice hook is run when it ends.
@@ -59,10 +67,54 @@ pub struct NewJob {
     pub array: Option<Array>,
     /// Jobs or arrays that must succeed first.
     pub after: Vec<u64>,
-    /// Where output goes: a path in which `%j`, `%A` and `%a` stand for ids and the index.
+    /// One condition of each list must hold first.
+    pub conditions: Vec<Vec<Condition>>,
+    /// Where output goes: a path in which `%j`, `%A`, `%a` and `%N` stand for ids, the index and the
+    /// first node. A number, as in `%3a`, pads with zeros.
     pub output: Option<ByteBuf>,
+    /// The same for standard error, if it goes elsewhere.
+    pub errors: Option<ByteBuf>,
+    /// The same for standard input.
+    pub input: Option<ByteBuf>,
+    /// Output is added to what the files already have.
+    pub append: bool,
     /// What to run.
     pub command: Command,
+}
+
+/// What a job can wait for. An id names a job, a task or a whole array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Condition {
+    /// This time, in milliseconds since 1970.
+    Time(u64),
+    /// It started or was cancelled, at least so many milliseconds ago.
+    Started(u64, u64),
+    /// It has ended in any way.
+    Ended(u64),
+    /// It has succeeded.
+    Succeeded(u64),
+    /// It has ended, and not succeeded.
+    Failed(u64),
+    /// For each task, the one of that array with the same index has succeeded.
+    Counterpart(u64),
+    /// Each of its user's earlier jobs of the same name has ended.
+    NamesakesEnded,
+}
+
+/// An entry of a job's environment with this name lists others that are to be set when it starts,
+/// as `NAME=fact,...`. The facts are `id`, `array`, `index`, `node`, `nodes`, `queue` and `restarts`.
+pub const ALIASES: &str = "APPORTION_ALIASES";
+
+/// Which of a job's processes a signal is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Audience {
+    /// Every one.
+    #[default]
+    All,
+    /// Only its first.
+    Script,
+    /// Only those of its steps.
+    Steps,
 }
 
 /// Changes to a job that waits. Each is as in [`NewJob`], and `None` leaves the setting alone. An
@@ -88,7 +140,9 @@ pub struct Revision {
     pub protect: Option<bool>,
     /// The most of an array's tasks that may run at once.
     pub throttle: Option<u32>,
-    /// It no longer waits for other jobs.
+    /// These are added, and an empty one is removed.
+    pub notes: BTreeMap<String, String>,
+    /// It no longer waits for other jobs, or for a time.
     pub drop_dependencies: bool,
 }
 
@@ -138,6 +192,8 @@ pub struct Warning {
     pub signal: i32,
     /// How long before.
     pub lead_ms: u64,
+    /// Who gets it.
+    pub audience: Audience,
 }
 
 /// The indexes of an array's tasks.

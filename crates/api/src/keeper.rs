@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::job::{Command, Credentials, Warning};
+use crate::job::{Audience, Command, Credentials, Warning};
 use crate::node::Echo;
 use crate::step::{Attachment, StepAnswer, StepRequest};
 use crate::view::Consumption;
@@ -135,6 +135,8 @@ pub enum Order {
     },
     /// The server has the attempt's exit on disk.
     Forget(AttemptId),
+    /// Send some of its processes this signal.
+    Signal(AttemptId, i32, Audience),
 }
 
 /// All that a keeper needs to start an attempt.
@@ -156,6 +158,10 @@ pub struct Launch {
     pub variables: Vec<(String, String)>,
     /// The log: absolute, or else within the user's spare folder.
     pub output: ByteBuf,
+    /// The same for standard error, if it goes elsewhere.
+    pub errors: Option<ByteBuf>,
+    /// The same for standard input.
+    pub input: Option<ByteBuf>,
     /// A client that takes the log's place.
     pub attachment: Option<Attachment>,
     /// If the node lacks the command's directory, run in the user's spare folder.
@@ -185,6 +191,8 @@ pub enum StopCause {
     LeaseEnded,
     /// To make way.
     Evicted,
+    /// It is to run again, and needs no more warning.
+    Requeued,
     /// Its time was up.
     TimeLimit,
     /// It used more memory than it could have.

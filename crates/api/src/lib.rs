@@ -21,7 +21,9 @@ mod view;
 pub mod why;
 
 pub use client::{Client, ClientError};
-pub use job::{Array, Command, Credentials, IndexRun, NewJob, Revision, Warning};
+pub use job::{
+    ALIASES, Array, Audience, Command, Condition, Credentials, IndexRun, NewJob, Revision, Warning,
+};
 pub use request::{
     Action, CycleAction, Failure, Hello, JobFilter, Listing, Request, Response, Role, Voucher,
 };

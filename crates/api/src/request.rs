@@ -9,7 +9,7 @@ use crate::administration::{
     Administration, AuditRow, MaintenanceRow, Preview, SetAsideRow, UsageRow,
 };
 use crate::event::Event;
-use crate::job::{Credentials, NewJob, Revision};
+use crate::job::{Audience, Credentials, NewJob, Revision};
 use crate::node::{Application, Arrival, LogChunk};
 use crate::overview::{Overview, ShareHistory, Span};
 use crate::report::{ReportQuery, ReportRow};
@@ -97,6 +97,8 @@ pub enum Request {
     Consumption(u64),
     /// Answered by [`Response::Changed`]. Unless it is allowed for all, it is done to none.
     Control(Action, Vec<u64>),
+    /// Answered by [`Response::Changed`]. Sent twice, it may signal twice.
+    Signal(u64, i32, Audience),
     /// Answered by [`Response::Progress`], once that differs from what was `seen`.
     Progress {
         /// The jobs.
@@ -215,6 +217,8 @@ pub struct JobFilter {
     pub queue: Option<String>,
     /// Only those with each of these words in their name, app, user or queue.
     pub search: Option<String>,
+    /// Only those that had not ended by this time, in milliseconds since 1970; of an array, all or none.
+    pub alive_since_ms: Option<u64>,
     /// Only this job, or this array's tasks.
     pub id: Option<u64>,
     /// An array is one row, which is listed if any of its tasks would be.
@@ -240,6 +244,8 @@ pub enum Action {
     Hold,
     /// Undo a hold.
     Release,
+    /// Stop it, and have it run again under the same id.
+    Requeue,
 }
 
 /// What can be done to scheduling as a whole.

@@ -41,6 +41,8 @@ pub struct StepId {
 pub struct NewStep {
     /// What to run.
     pub command: Command,
+    /// Which of the job's GPUs there it is to see, by their order; with none, all.
+    pub gpus: Option<Vec<u32>>,
     /// Makes it a terminal's.
     pub terminal: Option<WindowSize>,
 }

@@ -112,6 +112,23 @@ pub struct JobRow {
     pub time_limit_s: Option<Number>,
     /// Where it runs or last ran.
     pub nodes: Vec<String>,
+    /// Its priority within its app.
+    pub priority: i32,
+    /// The most of its array's tasks that may run at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub throttle: Option<u32>,
+    /// What a front end noted on it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub notes: BTreeMap<String, String>,
+    /// How its last attempt ended, unless by its own exit: `signal`, `time_limit`, `out_of_memory` or `node`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ending: Option<String>,
+    /// The CPU time of that attempt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_s: Option<f64>,
+    /// The most memory that it used, in bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_memory: Option<u64>,
     /// When it was submitted.
     pub submitted: f64,
     /// When it last started.
@@ -138,8 +155,6 @@ pub struct JobDetail {
     pub gpu_model: Option<String>,
     /// What else it asks of each node.
     pub resources: BTreeMap<String, u64>,
-    /// Its priority within its app.
-    pub priority: i32,
     /// Whether it is safe from eviction.
     pub protected: bool,
     /// The jobs that it depends on.
@@ -186,6 +201,8 @@ pub struct Private {
     pub directory: String,
     /// Where its output goes.
     pub output: String,
+    /// Where its standard error goes, if that is elsewhere.
+    pub errors: Option<String>,
 }
 
 /// One start of a job.

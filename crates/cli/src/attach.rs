@@ -17,6 +17,8 @@ use signal_hook::iterator::Signals;
 use crate::connection::Connection;
 
 const USUAL_SIZE: WindowSize = WindowSize { rows: 24, columns: 80 };
+/// A line that is longer is broken, rather than kept for ever.
+const LONGEST_LINE: usize = 64 << 10;
 /// How soon after its step has ended the reader of standard input lets go of it.
 const INPUT_LOOK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
@@ -74,35 +76,6 @@ impl Step {
         }
     }
 
-    /// Gives it standard input until the returned value is dropped.
-    pub(crate) fn feed(&self) -> Feed {
-        let (step, is_over) = (self.clone(), Arc::new(AtomicBool::new(false)));
-        let feed = Feed(Arc::clone(&is_over));
-        std::thread::spawn(move || {
-            let (mut connection, mut buffer, input) =
-                (Connection::patient(&step.folder)?, vec![0; 64 << 10], io::stdin());
-            let mut number = 0;
-            loop {
-                let is_ready = poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&INPUT_LOOK))
-                    .is_ok_and(|count| count > 0);
-                if is_over.load(Ordering::SeqCst) {
-                    return anyhow::Ok(());
-                } else if is_ready {
-                    let length =
-                        rustix::io::retry_on_intr(|| rustix::io::read(&input, &mut buffer))
-                            .unwrap_or(0);
-                    connection.step(
-                        &step.address,
-                        StepCall::Write(number, buffer[..length].to_vec().into()),
-                    )?;
-                    is_over.fetch_or(length == 0, Ordering::SeqCst);
-                    number += 1;
-                }
-            }
-        });
-        feed
-    }
-
     /// Makes this terminal the step's until it ends, and returns its exit code.
     pub(crate) fn take_terminal(&self, connection: &mut Connection) -> Result<i32> {
         let (mut resizes, step) = (Signals::new([SIGWINCH])?, self.clone());
@@ -112,10 +85,75 @@ impl Step {
         std::thread::spawn(move || {
             resizes.forever().try_for_each(|_| step.call(StepCall::Resize(window_size())))
         });
-        let (_raw, _feed) = (RawMode::enter(), self.feed());
+        let (_raw, _feed) = (RawMode::enter(), feed(vec![self.clone()]));
         let result = self.follow(connection, print_as_it_is);
         watcher.close();
         result
+    }
+}
+
+/// Gives each of them all of standard input, until the returned value is dropped.
+pub(crate) fn feed(mut steps: Vec<Step>) -> Feed {
+    let is_over = Arc::new(AtomicBool::new(false));
+    let feed = Feed(Arc::clone(&is_over));
+    std::thread::spawn(move || {
+        let (mut connection, mut buffer, input) =
+            (Connection::patient(&steps[0].folder)?, vec![0; 64 << 10], io::stdin());
+        let mut number = 0;
+        loop {
+            let is_ready = poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&INPUT_LOOK))
+                .is_ok_and(|count| count > 0);
+            if is_over.load(Ordering::SeqCst) || steps.is_empty() {
+                return anyhow::Ok(());
+            } else if is_ready {
+                let length = rustix::io::retry_on_intr(|| rustix::io::read(&input, &mut buffer))
+                    .unwrap_or(0);
+                let piece = || StepCall::Write(number, buffer[..length].to_vec().into());
+                steps.retain(|step| connection.step(&step.address, piece()).is_ok());
+                is_over.fetch_or(length == 0, Ordering::SeqCst);
+                number += 1;
+            }
+        }
+    });
+    feed
+}
+
+/// Prints in whole lines, each after a prefix, so that steps do not write into each other's.
+pub(crate) struct Lines {
+    prefix: String,
+    begun: [Vec<u8>; 2],
+}
+
+impl Lines {
+    pub(crate) fn new(prefix: String) -> Self {
+        Self { prefix, begun: Default::default() }
+    }
+
+    /// As [`Step::follow`].
+    pub(crate) fn follow(
+        mut self,
+        step: &Step,
+        connection: &mut Connection,
+        print: impl Fn(Channel, &[u8]) -> io::Result<()>,
+    ) -> Result<i32> {
+        let code = step.follow(connection, |channel, bytes| {
+            let (line, mut whole) = (&mut self.begun[channel as usize], Vec::new());
+            for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+                line.extend(piece);
+                if line.ends_with(b"\n") || line.len() > LONGEST_LINE {
+                    whole.extend(self.prefix.bytes().chain(line.drain(..)));
+                }
+            }
+            print(channel, &whole)
+        })?;
+        for (channel, line) in [Channel::Output, Channel::Error]
+            .into_iter()
+            .zip(self.begun)
+            .filter(|it| !it.1.is_empty())
+        {
+            print(channel, &[self.prefix.as_bytes(), &line, b"\n"].concat())?;
+        }
+        Ok(code)
     }
 }
 

@@ -15,8 +15,8 @@ use apportion_api::roster::{Diagnosis, Invitation, NodeStatus};
 use apportion_api::step::{NewStep, StepAddress, StepAnswer, StepCall};
 use apportion_api::why::Why;
 use apportion_api::{
-    Action, Client, Consumption, CycleAction, JobDetail, JobFilter, JobRow, Listing, NewJob,
-    PlanStep, Progress, Request, Response, Revision, ShareRow, folder,
+    Action, Audience, Client, Consumption, CycleAction, JobDetail, JobFilter, JobRow, Listing,
+    NewJob, PlanStep, Progress, Request, Response, Revision, ShareRow, folder,
 };
 use apportion_engine::NodeSpec;
 use apportion_front::policy::node_spec;
@@ -152,6 +152,16 @@ impl Connection {
     /// Only so many, and only if they are soon found.
     pub(crate) fn first_jobs(&mut self, filter: JobFilter, most: u32) -> Result<Vec<JobRow>> {
         expect!(self, Request::Jobs { filter, from: None, most }, Response::Jobs { rows, .. } => rows)
+    }
+
+    /// Of those that are on record.
+    pub(crate) fn rows(&mut self, ids: Vec<u64>) -> Result<Vec<JobRow>> {
+        expect!(self, Request::Rows(ids), Response::Jobs { rows, .. } => rows)
+    }
+
+    /// Returns how many jobs were running.
+    pub(crate) fn signal(&mut self, id: u64, signal: i32, audience: Audience) -> Result<u64> {
+        expect!(self, Request::Signal(id, signal, audience), Response::Changed(counts) => counts.iter().sum())
     }
 
     pub(crate) fn consumption(&mut self, id: u64) -> Result<Option<Consumption>> {

@@ -5,6 +5,7 @@ mod commands;
 mod connection;
 mod files;
 mod script;
+mod slurm;
 mod table;
 mod values;
 
@@ -82,6 +83,9 @@ enum Command {
     /// Let held jobs start
     #[command(after_help = "Example: apportion release 42")]
     Release(Ids),
+    /// Stop running jobs, and have them run again under the same ids
+    #[command(after_help = "Example: apportion requeue 42")]
+    Requeue(Ids),
     /// Show who holds what, against what they are due
     #[command(after_help = "Example: apportion shares --json")]
     Shares(Format),
@@ -120,6 +124,9 @@ enum Command {
     /// Turn another scheduler's configuration into a policy, and say what does not carry over
     #[command(after_help = "Example: apportion import slurm.conf accounts.cfg > policy.toml")]
     Import(import::Import),
+    /// Stand in for Slurm's commands
+    #[command(subcommand, after_help = "Example: apportion slurm install ~/.local/slurm")]
+    Slurm(slurm::Slurm),
     /// Pause scheduling, resume it, or run one cycle by hand. For administrators
     #[command(subcommand, after_help = "Example: apportion cycle run --dry-run")]
     Cycle(cycle::Cycle),
@@ -183,7 +190,7 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
     let dir = dir.filter(|dir| !dir.is_empty()).map(PathBuf::from);
     let connect = || Connection::open(dir.as_deref());
     match command {
-        Command::Run(job) => return submit::run(connect()?, job),
+        Command::Run(job) => return submit::run(connect()?, job, orders),
         Command::Exec(arguments) => return exec::exec(connect()?, arguments),
         Command::Doctor(format) => return doctor::doctor(dir.as_deref(), format),
         Command::Wait(Ids { ids }) => return wait::wait(connect()?, ids),
@@ -197,7 +204,7 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
         Command::Nodes(format) => nodes::nodes(connect()?, format),
         Command::Node(command) => nodes::node(connect()?, command),
         Command::Keeper { folder } => daemon::keeper(&folder),
-        Command::Submit(arguments) => submit::submit(connect()?, arguments),
+        Command::Submit(arguments) => submit::submit(connect()?, arguments, orders),
         Command::Jobs(arguments) => jobs::jobs(connect()?, arguments),
         Command::Show(arguments) => show::show(connect()?, &arguments),
         Command::Logs(arguments) => logs::logs(connect()?, &arguments),
@@ -219,6 +226,8 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
         Command::Token(command) => token::token(connect()?, command),
         Command::Report(arguments) => report::report(connect()?, arguments),
         Command::Errand => errand::errand(connect, orders),
+        Command::Requeue(Ids { ids }) => control::control(connect()?, Action::Requeue, &ids),
+        Command::Slurm(command) => slurm::install(command),
         Command::Demo => demo::demo(),
     }
     .map(|()| ExitCode::SUCCESS)
@@ -226,6 +235,10 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
 
 /// Runs the command line. A policy may name these orders, beside the built-in ones.
 pub fn main(orders: &'static [OrderBy]) -> ExitCode {
+    let mut arguments = std::env::args_os();
+    if let Some(status) = slurm::main(&arguments.next().unwrap_or_default(), arguments, orders) {
+        return status;
+    }
     dispatch(Cli::parse(), orders).unwrap_or_else(|error| {
         // Whoever read our output has seen enough, as `head` does.
         if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {

@@ -9,7 +9,8 @@ use anyhow::{Result, bail, ensure};
 use rustix::fs::{Access, access};
 
 use crate::files;
-use crate::table::say;
+
+const LONGEST_HEAD: u64 = 64 << 10;
 
 /// The text to store for the script that `word` names. `None` if it is to be run where it is, in
 /// which case `word` becomes a path that finds it.
@@ -34,9 +35,6 @@ pub(crate) fn capture(word: &mut OsString) -> Result<Option<Vec<u8>>> {
     {
         bail!("{shown} does not start with a #! line; add one, or write `-- INTERPRETER {shown}`");
     }
-    if script.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"#SBATCH")) {
-        say("warning: the script's #SBATCH lines are ignored; give their settings as options");
-    }
     Ok(Some(script))
 }
 
@@ -45,10 +43,16 @@ fn is_on_path(name: &Path) -> bool {
     std::env::split_paths(&folders).any(|folder| folder.join(name).is_file())
 }
 
+/// The start of a script that is run where it is, which is where its directives are.
+pub(crate) fn head(path: &Path) -> Vec<u8> {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(LONGEST_HEAD).read_to_end(&mut start));
+    start
+}
+
 /// False for a binary, and for a script whose first line names some other interpreter.
 fn is_for_a_shell(path: &Path) -> bool {
-    let mut start = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
+    let start = head(path);
     let text = String::from_utf8_lossy(&start);
     match text.lines().next().unwrap_or_default().strip_prefix("#!") {
         Some(interpreter) => interpreter.split_whitespace().any(|word| word.ends_with("sh")),
@@ -57,7 +61,7 @@ fn is_for_a_shell(path: &Path) -> bool {
 }
 
 /// As an editor on Windows saves it, a script's first line would name no interpreter.
-fn with_unix_line_ends(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn with_unix_line_ends(bytes: &[u8]) -> Vec<u8> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let lines = || bytes.split_inclusive(|&byte| byte == b'\n');
     if !lines().next().is_some_and(|line| line.ends_with(b"\r\n")) {

@@ -82,7 +82,7 @@ impl Table {
     }
 }
 
-fn is_plain(cell: &str) -> bool {
+pub(crate) fn is_plain(cell: &str) -> bool {
     cell.bytes().all(|byte| (b' '..=b'~').contains(&byte))
 }
 

@@ -252,8 +252,8 @@ impl Engine {
                 asked.iter().map(|(it, amount)| class.capacity.get(it) as f64 / amount as f64);
             parts.fold(f64::MAX, f64::min)
         };
-        let named = |name: &str| shape.request.node.as_ref().is_none_or(|only| only == name);
-        let nodes = self.cluster.nodes.iter().filter(|(_, node)| named(node.name()));
+        let nodes =
+            self.cluster.nodes.iter().filter(|(_, node)| shape.request.accepts(node.name()));
         let nodes = nodes.map(|(id, node)| (node, self.cluster.class_of(id)));
         let nodes = nodes.filter(|(_, class)| shape.ask.constraint.is_met_by(&class.build.labels));
         match nodes.min_by(|a, b| coverage(b.1).total_cmp(&coverage(a.1))) {
@@ -263,7 +263,12 @@ impl Engine {
                 node: node.name().to_owned(),
                 largest: self.cluster.catalog.named(&class.build.own.plus(&self.cluster.pools)),
             },
-            None => Refusal::UnknownNode(shape.request.node.clone().unwrap_or_default()),
+            None => {
+                match shape.request.only_nodes.iter().find(|it| self.cluster.find(it).is_none()) {
+                    Some(name) => Refusal::UnknownNode(name.clone()),
+                    None => Refusal::TooFewNodes { asked: shape.request.nodes, available: 0 },
+                }
+            }
         }
     }
 

@@ -330,12 +330,29 @@ impl Engine {
         }
     }
 
+    /// Takes out for good, with no effect, those of `jobs` that wait and have claimed no room.
+    /// Returns how many that was.
+    pub fn retract(&mut self, now: Time, jobs: JobRange) -> u32 {
+        self.advance(now);
+        let Some(id) = self.backlog.batch_of(jobs.first) else { return 0 };
+        let withdrawn = self.withdraw(id, jobs);
+        self.close_if_ended(id);
+        withdrawn.iter().map(|it| it.count).sum()
+    }
+
+    /// Whether any job with a lower id than this waits only for room or for a limit.
+    pub fn any_waits_below(&self, job: JobId) -> bool {
+        self.backlog.groups.iter().any(|(&key, group)| {
+            group.offered > 0 && self.backlog[self.backlog.first_of(key)].jobs.first < job
+        })
+    }
+
     /// In a restore: this job had been evicted so often, and was last requeued then.
     pub fn restore_evictions(&mut self, job: JobId, evictions: u32, requeued: Time) {
         self.allocations.setbacks.insert(job, Setbacks { evictions, requeued });
     }
 
-    /// In a restore: this job of a submission just made is running.
+    /// This job of a submission just made is running: in a restore, or in room that was lent to its owner.
     pub fn adopt(&mut self, adoption: Adoption) -> Result<(), TooManyResources> {
         let batch = self.backlog.batch_of(adoption.job).expect("the job has been submitted");
         let access = &self.tree[self.backlog[batch].app].access;

@@ -1,5 +1,6 @@
 //! Work, as a driver describes it to the engine.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -78,14 +79,23 @@ pub struct Request {
     pub custom: Amounts,
     /// How many nodes, which it gets together or not at all.
     pub nodes: u32,
-    /// The only node that will do.
-    pub node: Option<String>,
+    /// The only nodes that will do, unless it is empty.
+    pub only_nodes: BTreeSet<String>,
+    /// Nodes that will not.
+    pub except_nodes: BTreeSet<String>,
     /// The labels that its nodes must have.
     pub constraint: Constraint,
     /// The longest it may run. The driver enforces this; the engine plans with it.
     pub time_limit: Option<Duration>,
     /// Never to be evicted.
     pub protected: bool,
+}
+
+impl Request {
+    pub(crate) fn accepts(&self, node: &str) -> bool {
+        (self.only_nodes.is_empty() || self.only_nodes.contains(node))
+            && !self.except_nodes.contains(node)
+    }
 }
 
 impl Default for Request {
@@ -98,7 +108,8 @@ impl Default for Request {
             gpu_model: None,
             custom: Amounts::new(),
             nodes: 1,
-            node: None,
+            only_nodes: BTreeSet::new(),
+            except_nodes: BTreeSet::new(),
             constraint: Constraint::default(),
             time_limit: None,
             protected: false,

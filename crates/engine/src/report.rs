@@ -185,7 +185,18 @@ impl Engine {
         self.named(&self.cluster.capacity)
     }
 
-    /// Those nodes.
+    /// The most of each resource that any one node has.
+    pub fn largest_node(&self) -> Amounts {
+        let mut largest = Resources::default();
+        for (resource, amount) in
+            self.cluster.classes.iter().flat_map(|(_, it)| it.build.own.iter())
+        {
+            largest.set(resource, amount.max(largest.get(resource)));
+        }
+        self.named(&largest)
+    }
+
+    /// The nodes that count towards [`Self::capacity`].
     pub fn nodes(&self) -> impl Iterator<Item = &NodeSpec> {
         self.cluster.nodes.iter().filter(|(_, node)| node.counted).map(|(_, node)| &*node.spec)
     }

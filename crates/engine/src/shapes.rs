@@ -89,12 +89,23 @@ impl Shape {
         cluster: &'a Cluster,
         count: impl Fn(&Class) -> u64,
     ) -> Vec<(&'a Class, u64)> {
-        let mut hosts: Vec<_> = match &self.request.node {
-            Some(name) => {
-                Vec::from_iter(cluster.find(name).map(|node| (cluster.class_of(node), 1)))
-            }
-            None => cluster.classes.iter().map(|(_, class)| (class, count(class))).collect(),
+        let Request { only_nodes, except_nodes, .. } = &self.request;
+        let named = |names: &'_ BTreeSet<String>| {
+            names.iter().filter_map(|it| cluster.find(it)).collect::<Vec<_>>()
         };
+        let mut hosts: Vec<_> = match only_nodes.is_empty() {
+            true => cluster.classes.iter().map(|(_, class)| (class, count(class))).collect(),
+            false => named(&(only_nodes - except_nodes))
+                .into_iter()
+                .map(|it| (cluster.class_of(it), 1))
+                .collect(),
+        };
+        for node in named(except_nodes).into_iter().filter(|_| only_nodes.is_empty()) {
+            let class = cluster.class_of(node);
+            let is_counted = cluster[node].up || count(class) == class.nodes;
+            let host = hosts.iter_mut().find(|host| is_counted && std::ptr::eq(host.0, class));
+            host.into_iter().for_each(|host| host.1 -= 1);
+        }
         hosts.retain(|(class, nodes)| *nodes > 0 && class.could_hold(&self.ask));
         hosts
     }

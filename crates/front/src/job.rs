@@ -52,12 +52,14 @@ pub fn lines(detail: &JobDetail) -> Vec<(&'static str, Option<String>)> {
         ("asks for", Some(describe_request(detail))),
         ("constraint", detail.constraint.clone()),
         ("time limit", detail.row.time_limit_s.map(|limit| time::length(limit.0))),
-        ("priority", (detail.priority != 0).then(|| detail.priority.to_string())),
+        ("priority", (row.priority != 0).then(|| row.priority.to_string())),
         ("protected", detail.protected.then(|| "never evicted".to_owned())),
         ("after", filled(&detail.after.iter().join(", "))),
         ("command", private.as_ref().map(|it| it.command.iter().map(quoted).join(" "))),
         ("directory", private.as_ref().map(|it| it.directory.clone())),
         ("output", private.as_ref().map(|it| it.output.clone())),
+        ("errors", private.as_ref().and_then(|it| it.errors.clone())),
+        ("comment", row.notes.get("comment").cloned()),
         ("submitted", Some(time::show(row.submitted))),
     ]
 }

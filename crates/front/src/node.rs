@@ -42,3 +42,8 @@ pub fn joining_command(token: &Token, servers: &[String], is_login: bool) -> Str
     let role = if is_login { " --no-jobs" } else { "" };
     format!("apportion agent --server {servers} --token {token}{role}")
 }
+
+/// A key to sort names by, so that `node9` comes before `node10`.
+pub fn natural(name: &str) -> (String, usize, String) {
+    (name.trim_end_matches(|it: char| it.is_ascii_digit()).to_owned(), name.len(), name.to_owned())
+}

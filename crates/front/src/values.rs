@@ -1,6 +1,6 @@
 //! Readers of the values that only a job's options have.
 
-use apportion_api::{Array, IndexRun, Warning};
+use apportion_api::{Array, Audience, IndexRun, Warning};
 use apportion_notation::quantity;
 use nix::sys::signal::Signal;
 
@@ -44,7 +44,7 @@ pub fn warning(text: &str) -> Result<Warning, String> {
         Some(lead) if quantity::number(lead).is_ok() => milliseconds(&format!("{lead}s"))?,
         Some(lead) => milliseconds(lead)?,
     };
-    Ok(Warning { signal: signal as i32, lead_ms })
+    Ok(Warning { signal: signal as i32, lead_ms, audience: Audience::All })
 }
 
 /// A duration.
@@ -68,7 +68,9 @@ mod tests {
 
     #[test]
     fn a_warning_has_a_signal_and_a_lead() {
-        let usr1 = |lead_ms| Ok(Warning { signal: Signal::SIGUSR1 as i32, lead_ms });
+        let usr1 = |lead_ms| {
+            Ok(Warning { signal: Signal::SIGUSR1 as i32, lead_ms, audience: Audience::All })
+        };
         assert_eq!(warning("usr1"), usr1(60_000));
         assert_eq!(warning("SIGUSR1@90"), usr1(90_000));
         assert_eq!(warning("USR1@2m"), usr1(120_000));

@@ -145,7 +145,7 @@ fn groups_of(user: &str) -> Option<Vec<u32>> {
 }
 
 /// The groups of someone who is charged for a job, and who need not have an account.
-pub(crate) fn identity_of(user: String) -> Identity {
+pub fn identity_of(user: String) -> Identity {
     let groups = group_names(groups_of(&user).into_iter().flatten());
     Identity { user, groups }
 }

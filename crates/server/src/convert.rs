@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use apportion_api::node::Accepts;
 use apportion_api::roster::Trust;
-use apportion_api::{Credentials, NodeRow, Number, ShareRow};
+use apportion_api::{Audience, Credentials, NodeRow, Number, ShareRow, Warning};
 use apportion_engine::{
     Amounts, Constraint, Credential, Fading, History, JobId, JobRange, MILLICPUS_PER_CPU, NodeSpec,
     Owner, Request, Role, Share, Step, Submission, Time, UsageSnapshot, Windows, names,
@@ -40,7 +40,8 @@ pub(crate) fn request(job: &records::Job) -> Request {
         gpu_model: job.gpu_model.clone(),
         custom: job.resources.clone(),
         nodes: job.nodes,
-        node: None,
+        only_nodes: job.only_nodes.clone(),
+        except_nodes: job.except_nodes.clone(),
         constraint: label::constraint(&job.constraint)
             .expect("it was checked before it was stored"),
         time_limit: job.time_limit_ms.map(Duration::from_millis),
@@ -241,20 +242,36 @@ pub(crate) fn log_path(
     task: Option<u64>,
     attempt: Option<&records::Attempt>,
 ) -> Vec<u8> {
-    let mut rest = command.output.as_ref().map_or(&b"apportion-%j.out"[..], |pattern| pattern);
+    let pattern = command.output.as_ref().map_or(&b"apportion-%j.out"[..], |pattern| pattern);
+    expand(pattern, submission, command, task, attempt)
+}
+
+/// The same, of any of its files.
+pub(crate) fn expand(
+    mut rest: &[u8],
+    submission: &records::Submission,
+    command: &records::Command,
+    task: Option<u64>,
+    attempt: Option<&records::Attempt>,
+) -> Vec<u8> {
     let mut name = Vec::new();
     while let [byte, tail @ ..] = rest {
-        let replacement = match (byte, tail.first(), task) {
+        let digits = tail.iter().take(2).take_while(|it| it.is_ascii_digit()).count();
+        let width =
+            tail[..digits].iter().fold(0, |width, digit| width * 10 + usize::from(digit - b'0'));
+        let padded = |number: u64| format!("{number:0width$}");
+        let replacement = match (byte, tail.get(digits), task) {
             (b'%', Some(b'%'), _) => Some("%".to_owned()),
-            (b'%', Some(b'A'), _) => Some(submission.id.to_string()),
-            (b'%', Some(b'j'), Some(task)) => Some(task.to_string()),
-            (b'%', Some(b'a'), Some(task)) => Some(submission.index(task).unwrap_or(0).to_string()),
+            (b'%', Some(b'A'), _) => Some(padded(submission.id)),
+            (b'%', Some(b'j'), Some(task)) => Some(padded(task)),
+            (b'%', Some(b'a'), Some(task)) => Some(padded(submission.index(task).unwrap_or(0))),
+            (b'%', Some(b'N'), _) => attempt.map(|it| it.nodes[0].0.clone()),
             _ => None,
         };
         name.extend(
             replacement.as_ref().map_or(std::slice::from_ref(byte), |text| text.as_bytes()),
         );
-        rest = &tail[usize::from(replacement.is_some())..];
+        rest = &tail[if replacement.is_some() { digits + 1 } else { 0 }..];
     }
     let directory =
         if attempt.is_some_and(|it| it.relocated) { &[] } else { &command.directory[..] };
@@ -265,4 +282,21 @@ pub(crate) fn log_path(
 /// Of a policy's text.
 pub(crate) fn revision_of(text: &str) -> String {
     hex::encode(&apportion_trust::digest(text.as_bytes())[..8])
+}
+
+pub(crate) fn warning(job: &records::Job) -> Option<Warning> {
+    let audience = match job.audience {
+        records::Audience::All => Audience::All,
+        records::Audience::Script => Audience::Script,
+        records::Audience::Steps => Audience::Steps,
+    };
+    job.warning.map(|(signal, lead_ms)| Warning { signal, lead_ms, audience })
+}
+
+pub(crate) fn stored_audience(audience: Audience) -> records::Audience {
+    match audience {
+        Audience::All => records::Audience::All,
+        Audience::Script => records::Audience::Script,
+        Audience::Steps => records::Audience::Steps,
+    }
 }

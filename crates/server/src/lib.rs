@@ -11,6 +11,7 @@ mod connection;
 mod convert;
 mod entrance;
 mod events;
+pub mod framework;
 mod handle;
 mod keyring;
 mod listing;
@@ -29,6 +30,7 @@ mod shared;
 mod simulation;
 mod wording;
 
+pub use caller::identity_of;
 pub use convert::{numbers, share_row};
 pub use entrance::Entrance;
 pub use ration::Ration;

@@ -4,7 +4,9 @@ use apportion_api::node::LogFile;
 use apportion_api::{AttemptView, Failure, JobDetail, JobRow, Number, Private, Progress, State};
 use apportion_engine::MILLICPUS_PER_CPU;
 use apportion_store::Reader;
-use apportion_store::records::{Attempt, Counts, Course, Ending, Submission, Verdict};
+use apportion_store::records::{
+    Attempt, CancellationCause, Counts, Course, Ending, Submission, Verdict,
+};
 
 use crate::convert::{self, log_path, seconds};
 use crate::scheduler::Fault;
@@ -49,7 +51,9 @@ pub(crate) fn row(submission: &Submission, id: u64, course: &Course, viewer: Vie
     let (state, attempts, cancellation) =
         (state(course, id), course.attempts_of(id), course.cancellation_of(id));
     let tasks = (submission.is_array() && id == submission.id).then(|| tally(submission));
-    let last = attempts.last().filter(|_| state != State::Pending && cancellation.is_none());
+    let last = attempts.last().filter(|_| {
+        state != State::Pending && cancellation.is_none_or(|it| it.cause == CancellationCause::Once)
+    });
     let job = last.map_or(&submission.job, |attempt| submission.job.during(attempt));
     let end = last.and_then(|attempt| attempt.end.as_ref());
     let outcome = last
@@ -71,7 +75,11 @@ pub(crate) fn row(submission: &Submission, id: u64, course: &Course, viewer: Vie
         app: job.app.clone(),
         state: tasks.map_or(state, state_of_array),
         attempts: attempts.len() as u32,
-        reason: cancellation.map(wording::cancellation).or(outcome),
+        reason: cancellation
+            .map(wording::cancellation)
+            .into_iter()
+            .chain(outcome)
+            .reduce(|why, how| format!("{how}; {why}")),
         wait: None,
         exit_code: end.and_then(|end| end.exit_code),
         array: submission.is_array().then_some(submission.id),
@@ -86,6 +94,12 @@ pub(crate) fn row(submission: &Submission, id: u64, course: &Course, viewer: Vie
         qos: job.qos.clone(),
         time_limit_s: job.time_limit_ms.map(|limit| Number(seconds(limit))),
         nodes: last.map(node_names).unwrap_or_default(),
+        priority: job.priority,
+        throttle: job.throttle,
+        notes: job.notes.clone(),
+        ending: end.and_then(|it| wording::kind_of_ending(&it.ending)).map(str::to_owned),
+        cpu_s: end.and_then(|it| it.cpu_ms).map(seconds),
+        peak_memory: end.and_then(|it| it.peak_memory),
         submitted: seconds(job.submitted),
         started: last.map(|attempt| seconds(attempt.started)),
         ended: cancellation.map(|it| it.at).or(end.map(|end| end.at)).map(seconds),
@@ -101,34 +115,31 @@ pub(crate) fn tally(submission: &Submission) -> Progress {
     }
 }
 
-fn count(
-    progress: &mut Progress,
+/// Of the jobs that `id` names.
+pub(crate) fn progress_of(
     store: &Reader,
     submission: &Submission,
     id: u64,
-) -> Result<(), Fault> {
+) -> apportion_store::Result<Progress> {
     if id == submission.id {
-        let more = tally(submission);
+        return Ok(tally(submission));
+    }
+    let state = state(&store.course(id..=id)?, id);
+    let [pending, running, succeeded, failed, cancelled] =
+        State::ALL.map(|it| u64::from(it == state));
+    Ok(Progress { pending, running, succeeded, failed, cancelled })
+}
+
+pub(crate) fn progress(store: &Reader, ids: &[u64]) -> Result<Progress, Fault> {
+    let mut progress = Progress::default();
+    for &id in ids {
+        let more = progress_of(store, &find(store, id)?, id)?;
         progress.pending += more.pending;
         progress.running += more.running;
         progress.succeeded += more.succeeded;
         progress.failed += more.failed;
         progress.cancelled += more.cancelled;
-    } else {
-        *match state(&store.course(id..=id)?, id) {
-            State::Pending => &mut progress.pending,
-            State::Running => &mut progress.running,
-            State::Succeeded => &mut progress.succeeded,
-            State::Failed => &mut progress.failed,
-            State::Cancelled => &mut progress.cancelled,
-        } += 1;
     }
-    Ok(())
-}
-
-pub(crate) fn progress(store: &Reader, ids: &[u64]) -> Result<Progress, Fault> {
-    let mut progress = Progress::default();
-    ids.iter().try_for_each(|&id| count(&mut progress, store, &find(store, id)?, id))?;
     Ok(progress)
 }
 
@@ -155,6 +166,15 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
         inside.then(|| store.command(submission.id)).transpose()?.map(|command| Private {
             command: command.arguments.iter().map(|argument| text(argument)).collect(),
             directory: text(&command.directory),
+            errors: command.errors.as_ref().map(|it| {
+                text(&convert::expand(
+                    it,
+                    &submission,
+                    &command,
+                    (!whole_array).then_some(id),
+                    last,
+                ))
+            }),
             output: text(&log_path(&submission, &command, (!whole_array).then_some(id), last)),
         });
     let view = |attempt: &Attempt| AttemptView {
@@ -174,7 +194,6 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
         tenure: None,
         gpu_model: job.gpu_model.clone(),
         resources: job.resources.clone(),
-        priority: job.priority,
         protected: job.protect,
         after: job.after.clone(),
         history: course.attempts_of(id).iter().map(view).collect(),

@@ -16,6 +16,7 @@ const MOST_WORDS: usize = 10;
 const LONGEST_TEXT: usize = 4200;
 /// How many of an array's tasks are read at once.
 const CHUNK: u64 = 2000;
+const BLOCK: u64 = 128;
 /// A page is cut short once it has taken this long, so that no search holds a thread.
 const LONGEST_LOOK: Duration = Duration::from_millis(40);
 
@@ -44,6 +45,7 @@ fn search(filter: &JobFilter, viewer: Viewer) -> Result<Search<'_>, Failure> {
     Ok(Search {
         stages: State::ALL.iter().filter(|it| filter.states.contains(it)).map(stage).collect(),
         only: None,
+        alive_since: filter.alive_since_ms,
         user: filter.user.as_deref(),
         queue: filter.queue.as_deref().map(|it| it.trim_end_matches('/')),
         words,
@@ -61,7 +63,15 @@ pub(crate) fn page(
 ) -> Result<(Vec<JobRow>, Option<u64>), Fault> {
     let (search, most) = (search(filter, viewer)?, most.clamp(1, MOST_ROWS));
     let mut from = from.unwrap_or(if filter.newest_first { u64::MAX } else { 0 });
-    let mut page = Page { store, filter, viewer, most, began: Instant::now(), rows: Vec::new() };
+    let mut page = Page {
+        store,
+        filter,
+        viewer,
+        most,
+        began: Instant::now(),
+        block: (0..=0, false),
+        rows: Vec::new(),
+    };
     loop {
         let (submissions, next) = match filter.id {
             Some(id) => {
@@ -103,12 +113,23 @@ struct Page<'a> {
     viewer: Viewer,
     most: u32,
     began: Instant,
+    /// The ids that were last asked about, and whether any has started.
+    block: (RangeInclusive<u64>, bool),
     rows: Vec<JobRow>,
 }
 
 impl Page<'_> {
     fn is_overdue(&self) -> bool {
         self.began.elapsed() > LONGEST_LOOK
+    }
+
+    /// A backlog is mostly of jobs that have not, so many are asked about at once.
+    fn may_have_started(&mut self, jobs: &RangeInclusive<u64>) -> Result<bool, Fault> {
+        if !(self.block.0.contains(jobs.start()) && self.block.0.contains(jobs.end())) {
+            let block = jobs.start() / BLOCK * BLOCK..=jobs.end() / BLOCK * BLOCK + BLOCK - 1;
+            self.block = (block.clone(), self.store.any_started(block)?);
+        }
+        Ok(self.block.1)
     }
 
     fn is_full(&self) -> bool {
@@ -156,7 +177,7 @@ impl Page<'_> {
         jobs: RangeInclusive<u64>,
     ) -> Result<ControlFlow<u64>, Fault> {
         let is_untouched =
-            submission.counts == Default::default() && !self.store.any_started(jobs.clone())?;
+            submission.counts == Default::default() && !self.may_have_started(&jobs)?;
         let course =
             if is_untouched { Default::default() } else { self.store.course(jobs.clone())? };
         let states = &self.filter.states;

@@ -9,6 +9,8 @@ use nix::sys::signal::Signal;
 pub(crate) fn cancellation(cancellation: &Cancellation) -> String {
     match &cancellation.cause {
         CancellationCause::By(user) => format!("cancelled by {user}"),
+        CancellationCause::Conditions => "what it waited for can no longer come about".to_owned(),
+        CancellationCause::Once => "it may not start twice".to_owned(),
         CancellationCause::Dependency(job) => {
             format!("job {job}, which it depended on, did not succeed")
         }
@@ -18,6 +20,7 @@ pub(crate) fn cancellation(cancellation: &Cancellation) -> String {
 fn stop(cause: &StopCause) -> String {
     match cause {
         StopCause::Cancelled { by } => format!("cancelled by {by}"),
+        StopCause::Requeued { by } => format!("requeued by {by}"),
         StopCause::Drained { by } => format!("evicted because {by} drained its node"),
         StopCause::Evicted { claimant, loan: false } => {
             format!("evicted to return borrowed share to job {claimant}")
@@ -61,6 +64,7 @@ pub(crate) fn outcome(attempt: &Attempt, job: &Job, private: bool) -> Option<Str
         }
         Ending::Cancelled => ordered.unwrap_or_else(|| "cancelled".to_owned()),
         Ending::Evicted => ordered.unwrap_or_else(|| "evicted".to_owned()),
+        Ending::Requeued => ordered.unwrap_or_else(|| "requeued".to_owned()),
         Ending::Rebooted => "its node restarted".to_owned(),
         Ending::NodeFault(node, message) if private => {
             format!("{node} could not launch it: {message}")
@@ -73,4 +77,18 @@ pub(crate) fn outcome(attempt: &Attempt, job: &Job, private: bool) -> Option<Str
             "it ended after the backup that was restored, so its result is unknown".to_owned()
         }
     })
+}
+
+pub(crate) fn kind_of_ending(ending: &Ending) -> Option<&'static str> {
+    match ending {
+        Ending::Signalled(_) => Some("signal"),
+        Ending::TimeLimit => Some("time_limit"),
+        Ending::OutOfMemory => Some("out_of_memory"),
+        Ending::Rebooted
+        | Ending::NodeFault(..)
+        | Ending::LeaseEnded(_)
+        | Ending::NodeRemoved(_)
+        | Ending::PeerEnded(_) => Some("node"),
+        _ => None,
+    }
 }

@@ -10,6 +10,7 @@ mod copy;
 mod database;
 mod error;
 mod events;
+mod frameworks;
 mod history;
 mod jobs;
 mod location;

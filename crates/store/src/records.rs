@@ -11,48 +11,108 @@ use serde_bytes::ByteBuf;
 
 /// A job or an array: all that scheduling and listing need.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Job {
     pub submitted: u64,
     pub submitter: String,
     pub user: String,
+    #[serde(skip_serializing_if = "is_usual")]
     pub queue: String,
     pub app: String,
+    #[serde(skip_serializing_if = "is_usual")]
     pub group: Option<String>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub class: Option<String>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub qos: Option<String>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub nice: bool,
     /// As its submitter wrote it.
+    #[serde(skip_serializing_if = "is_usual")]
     pub own_constraint: String,
     /// With its queue's.
+    #[serde(skip_serializing_if = "is_usual")]
     pub constraint: String,
+    #[serde(skip_serializing_if = "is_usual")]
     pub name: Option<String>,
     /// The last part of the program's path, which stands in for a name.
     pub program: String,
     pub millicpus: u64,
+    #[serde(skip_serializing_if = "is_usual")]
     pub memory: Option<u64>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub gpus: u64,
+    #[serde(skip_serializing_if = "is_usual")]
     pub gpu_model: Option<String>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub resources: BTreeMap<String, u64>,
     pub nodes: u32,
     /// As its submitter stated it.
+    #[serde(skip_serializing_if = "is_usual")]
     pub own_time_limit_ms: Option<u64>,
     /// Or else as the policy gave it.
+    #[serde(skip_serializing_if = "is_usual")]
     pub time_limit_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub priority: i32,
+    #[serde(skip_serializing_if = "is_usual")]
     pub protect: bool,
     /// Rows and columns.
+    #[serde(skip_serializing_if = "is_usual")]
     pub terminal: Option<(u16, u16)>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub notify: bool,
     /// The node that vouched for its submitter; with none, it came from the server's machine.
+    #[serde(skip_serializing_if = "is_usual")]
     pub origin: Option<String>,
     /// A signal's number and its lead.
+    #[serde(skip_serializing_if = "is_usual")]
     pub warning: Option<(i32, u64)>,
     /// Runs of start, count and step. Empty for a job that is not an array.
+    #[serde(skip_serializing_if = "is_usual")]
     pub indexes: Vec<(u32, u32, u32)>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub throttle: Option<u32>,
+    #[serde(skip_serializing_if = "is_usual")]
     pub after: Vec<u64>,
+    #[serde(skip_serializing_if = "is_usual")]
+    pub audience: Audience,
+    #[serde(skip_serializing_if = "is_usual")]
+    pub conditions: Vec<Vec<Condition>>,
+    #[serde(skip_serializing_if = "is_usual")]
+    pub only_nodes: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_usual")]
+    pub except_nodes: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_usual")]
+    pub notes: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_usual")]
+    pub once: bool,
     /// What it was before each update that came after some start, oldest first.
+    #[serde(skip_serializing_if = "is_usual")]
     pub former: Vec<Job>,
+}
+
+/// Most of a job's fields are, and a listing need not then read them.
+fn is_usual<T: Default + PartialEq>(field: &T) -> bool {
+    *field == T::default()
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Audience {
+    #[default]
+    All,
+    Script,
+    Steps,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Condition {
+    Time(u64),
+    Started(u64, u64),
+    Ended(u64),
+    Succeeded(u64),
+    Failed(u64),
+    Counterpart(u64),
 }
 
 impl Job {
@@ -96,6 +156,19 @@ impl Submission {
         if id == self.id { self.tasks.clone() } else { id..=id }
     }
 
+    /// The task with this array index.
+    pub fn task_at(&self, index: u64) -> Option<u64> {
+        let mut first = *self.tasks.start();
+        for &(start, count, step) in &self.job.indexes {
+            let distance = index.checked_sub(start.into()).filter(|it| it % u64::from(step) == 0);
+            match distance.map(|it| it / u64::from(step)).filter(|&it| it < count.into()) {
+                Some(offset) => return Some(first + offset),
+                None => first += u64::from(count),
+            }
+        }
+        None
+    }
+
     /// The array index of one of its tasks.
     pub fn index(&self, task: u64) -> Option<u64> {
         let mut offset = task.checked_sub(*self.tasks.start())?;
@@ -117,6 +190,9 @@ pub struct Command {
     pub arguments: Vec<ByteBuf>,
     pub directory: ByteBuf,
     pub output: Option<ByteBuf>,
+    pub errors: Option<ByteBuf>,
+    pub input: Option<ByteBuf>,
+    pub append: bool,
     pub umask: u32,
     pub open_files: Option<u64>,
 }
@@ -141,6 +217,8 @@ pub struct Attempt {
     pub relocated: bool,
     /// Those of its nodes that have been removed. Whatever joins under such a name has no part in it.
     pub removed_nodes: Vec<String>,
+    /// It runs again however it ends, unless it is cancelled.
+    pub must_run_again: bool,
     pub stop: Option<Stop>,
     pub end: Option<End>,
 }
@@ -156,6 +234,7 @@ pub struct Stop {
 pub enum StopCause {
     Evicted { claimant: u64, loan: bool },
     Drained { by: String },
+    Requeued { by: String },
     Cancelled { by: String },
 }
 
@@ -183,6 +262,7 @@ pub enum Ending {
     Unknown,
     Cancelled,
     Evicted,
+    Requeued,
     Rebooted,
     /// This node could not launch it, through no fault of the job's.
     NodeFault(String, String),
@@ -211,6 +291,7 @@ impl Ending {
             Self::Exited(0) => Verdict::Succeeded,
             Self::Cancelled => Verdict::Cancelled,
             Self::Evicted
+            | Self::Requeued
             | Self::Rebooted
             | Self::NodeFault(..)
             | Self::LeaseEnded(_)
@@ -232,6 +313,10 @@ pub struct Cancellation {
 pub enum CancellationCause {
     By(String),
     Dependency(u64),
+    /// What it waited for can no longer come about.
+    Conditions,
+    /// It was stopped, and may not start twice.
+    Once,
 }
 
 /// All that has happened to some jobs of one submission.
@@ -510,4 +595,25 @@ pub struct Eviction {
     pub user: String,
     pub started: u64,
     pub claimant: u64,
+}
+
+/// A program that is offered room, and launches tasks in it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Framework {
+    pub id: String,
+    pub uid: u32,
+    /// Whose its tasks are, and what the policy adds to each.
+    pub model: Job,
+    /// How long its tasks outlast its connection.
+    pub failover_ms: u64,
+    pub wants_gpus: bool,
+}
+
+/// A job whose framework has yet to acknowledge its end.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FrameworkTask {
+    pub framework: String,
+    /// The framework's name for it.
+    pub id: String,
+    pub node: String,
 }

@@ -26,6 +26,8 @@ pub enum Stage {
 pub struct Search<'a> {
     /// Some job of it is in one of these. With none, any will do.
     pub stages: Vec<Stage>,
+    /// It had not ended by this time.
+    pub alive_since: Option<u64>,
     /// It has this id.
     pub only: Option<u64>,
     /// It is charged to this user.
@@ -90,6 +92,9 @@ impl<'a> Search<'a> {
             conditions.push(any.join(" OR "));
         }
         conditions.extend(self.user.map(|user| format!("owner = {}", bind(user.into()))));
+        conditions.extend(
+            self.alive_since.map(|it| format!("ended IS NULL OR ended >= {}", bind(it.into()))),
+        );
         if let Some(queue) = self.queue {
             let [same, from, to] =
                 ["", "/", "0"].map(|end| bind(Value::Text(format!("{queue}{end}").into())));

@@ -15,7 +15,7 @@ pub(crate) struct Table {
 }
 
 /// The cluster's state: every table but `server` and `addresses`, which are about the store itself.
-pub(crate) const STATE: [Table; 13] = [
+pub(crate) const STATE: [Table; 15] = [
     Table { name: "settings", key: &["name"], sealed: &[1] },
     Table { name: "nodes", key: &["name"], sealed: &[1] },
     Table { name: "submissions", key: &["id"], sealed: &[] },
@@ -28,6 +28,8 @@ pub(crate) const STATE: [Table; 13] = [
     Table { name: "totals", key: &["day", "queue", "owner"], sealed: &[3] },
     Table { name: "samples", key: &["length", "start"], sealed: &[2] },
     Table { name: "events", key: &["last"], sealed: &[1] },
+    Table { name: "frameworks", key: &["id"], sealed: &[1] },
+    Table { name: "framework_tasks", key: &["job"], sealed: &[1] },
     Table { name: "tokens", key: &["id"], sealed: &[1] },
 ];
 

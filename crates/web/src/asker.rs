@@ -73,7 +73,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
         if request.body().size_hint().lower() > LARGEST_BODY as u64 {
             return Err(too_large());
         }
-        let read = tokio::time::timeout(
+        let upload = tokio::time::timeout(
             LONGEST_UPLOAD,
             axum::body::to_bytes(request.into_body(), LARGEST_BODY),
         );
@@ -84,7 +84,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
                 "the body took too long to arrive",
             )
         };
-        let bytes = read.await.map_err(too_slow)?.map_err(|_| too_large())?;
+        let bytes = upload.await.map_err(too_slow)?.map_err(|_| too_large())?;
         let mut value = serde_json::from_slice(&bytes)
             .map_err(|it| Problem::malformed(format!("the body is not JSON: {it}")))?;
         let Value::Object(_) = value else {

@@ -12,13 +12,15 @@ use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
 use crate::certificate::Certificate;
 use crate::connections::Connection;
 use crate::problem::Problem;
-use crate::{State, pages};
+use crate::{State, mesos, pages};
 
 const MOST_CONNECTIONS_PER_USER: usize = 256;
 /// One user may read a thousand times a second, and twice that many times at once.
@@ -109,6 +111,14 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then_some(secret.trim())
 }
 
+/// Mesos's clients send a name and a password. The token says who they are, whatever the name.
+fn password(headers: &HeaderMap) -> Option<String> {
+    let pair = BASE64_STANDARD
+        .decode(text(headers, header::AUTHORIZATION)?.strip_prefix("Basic ")?)
+        .ok()?;
+    Some(str::from_utf8(&pair).ok()?.split_once(':')?.1.to_owned())
+}
+
 pub(crate) async fn guard(
     app: State,
     Extension(connection): Extension<Arc<Connection>>,
@@ -119,7 +129,8 @@ pub(crate) async fn guard(
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     let wants_page = is_read
         && text(request.headers(), header::ACCEPT).is_some_and(|it| it.contains("text/html"));
-    let secret = match (request.uri().path(), bearer(request.headers())) {
+    let password = password(request.headers()).filter(|_| request.uri().path() == mesos::PATH);
+    let secret = match (request.uri().path(), bearer(request.headers()).or(password.as_deref())) {
         ("/health/live", _) if is_read => return Ok("ok\n".into_response()),
         ("/health/ready", _) if is_read => {
             return Ok(app.entrance.readiness().map(|()| "ok\n")?.into_response());

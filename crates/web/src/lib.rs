@@ -1,4 +1,4 @@
-//! The HTTP API, the dashboard and the metrics.
+//! The HTTP API, the dashboard, the metrics, and Mesos's API for frameworks.
 //!
 //! They run on a thread of their own, below the scheduler's priority, and reach the server only by
 //! the requests that the command line makes. No cookie is used: cookies are shared between ports, so
@@ -10,6 +10,7 @@ mod certificate;
 mod connections;
 pub mod errand;
 mod guard;
+mod mesos;
 mod metrics;
 mod pages;
 mod problem;
@@ -22,7 +23,7 @@ use anyhow::{Context, Result};
 use apportion_notation::policy::Orders;
 use apportion_server::Entrance;
 use axum::http::Uri;
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Router, middleware};
 
 pub use crate::certificate::Certificate;
@@ -128,7 +129,10 @@ impl Site {
 }
 
 fn router(app: Arc<App>) -> Router {
-    let guarded = api::router().merge(pages::router()).route("/metrics", get(metrics::metrics));
+    let guarded = api::router()
+        .merge(pages::router())
+        .route("/metrics", get(metrics::metrics))
+        .route(mesos::PATH, post(mesos::scheduler));
     guarded
         .fallback(problem::no_such_route)
         .with_state(Arc::clone(&app))

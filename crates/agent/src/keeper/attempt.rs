@@ -1,7 +1,7 @@
 //! One attempt, from its launch until nothing of it is left.
 
-use apportion_api::Consumption;
 use apportion_api::keeper::{Exit, Launch, Status, StopCause};
+use apportion_api::{Audience, Consumption};
 use rustix::process::{Pid, Signal};
 
 use super::journal::{Record, Slot};
@@ -93,10 +93,24 @@ impl Attempt {
         members
     }
 
-    fn signal(&mut self, signal: Signal, kernel: &mut impl Kernel) {
+    /// Returns whether there was anyone to get it.
+    pub(super) fn signal(
+        &mut self,
+        signal: Signal,
+        audience: Audience,
+        kernel: &mut impl Kernel,
+    ) -> bool {
         let members = self.members(kernel);
         self.sampled_cpu_ms = self.cpu_ms(&members, kernel);
-        members.into_iter().for_each(|pid| kernel.signal(pid, signal));
+        let chosen = match audience {
+            Audience::All => members,
+            Audience::Script => {
+                members.into_iter().filter(|&it| Some(it) == self.record.first_process()).collect()
+            }
+            Audience::Steps => kernel.with_descendants(self.strays.clone()),
+        };
+        chosen.iter().for_each(|&pid| kernel.signal(pid, signal));
+        !chosen.is_empty()
     }
 
     fn cpu_ms(&self, members: &[Pid], kernel: &impl Kernel) -> u64 {
@@ -109,8 +123,13 @@ impl Attempt {
         Consumption { cpu_s, memory: kernel.memory(&members, self.record.memory_limit()) }
     }
 
-    fn warning_signal(&self) -> Option<Signal> {
-        Signal::from_named_raw(self.record.warning?.signal)
+    /// Gives the job's own warning, if it has one, and returns whether anyone got it.
+    fn warn(&mut self, kernel: &mut impl Kernel) -> bool {
+        let warning = self
+            .record
+            .warning
+            .and_then(|it| Some((Signal::from_named_raw(it.signal)?, it.audience)));
+        warning.is_some_and(|(signal, audience)| self.signal(signal, audience, kernel))
     }
 
     /// Warns every process, unless that was done, and sets when the survivors are killed.
@@ -126,13 +145,18 @@ impl Attempt {
             return;
         }
         // A job that is making way runs again whatever else befalls it, unless it is cancelled.
-        let overrides = |former| former != cause && cause == StopCause::Cancelled;
+        let overrides = |former| match cause {
+            StopCause::Cancelled => former != cause,
+            StopCause::Requeued => former == StopCause::Evicted,
+            _ => false,
+        };
         if self.record.stopped.is_none_or(overrides) {
             self.record.stopped = Some(cause);
-            let own = self.warning_signal().filter(|_| cause == StopCause::Evicted);
             // A shell at a terminal takes no notice of the usual one.
             let usual = if self.record.has_terminal { Signal::HUP } else { Signal::TERM };
-            self.signal(own.unwrap_or(usual), kernel);
+            if cause != StopCause::Evicted || !self.warn(kernel) {
+                self.signal(usual, Audience::All, kernel);
+            }
         } else if cause == StopCause::PeerEnded {
             return;
         }
@@ -197,7 +221,7 @@ impl Attempt {
         if self.launching.is_some() {
             deadline += hook::LONGEST_RUN.as_millis() as u64;
         }
-        if let Some((warning, signal)) = self.record.warning.zip(self.warning_signal())
+        if let Some(warning) = self.record.warning
             && !self.warned
             && self.record.stopped.is_none()
         {
@@ -207,7 +231,7 @@ impl Attempt {
             if !self.warned {
                 self.look_again(warn_at);
             } else if warn_at > self.record.started_ms {
-                self.signal(signal, kernel);
+                self.warn(kernel);
             }
         }
         if now_ms < deadline {
@@ -246,7 +270,7 @@ impl Attempt {
             self.sampled_cpu_ms = self.cpu_ms(&self.members(kernel), kernel);
             cgroup.kill();
         }
-        self.signal(Signal::KILL, kernel);
+        self.signal(Signal::KILL, Audience::All, kernel);
         self.next_look_ms = now_ms + self.kill_pause_ms;
         self.kill_pause_ms = (self.kill_pause_ms * 2).min(WATCH_PERIOD_MS);
     }

@@ -7,7 +7,7 @@
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString, c_char};
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -22,6 +22,7 @@ use nix::unistd::{ForkResult, Gid, fork, setgid, setgroups, setuid};
 use rustix::fs::{MemfdFlags, Mode};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Resource, Rlimit, geteuid, getpid, getrlimit, setrlimit};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::journal::Record;
 use super::kernel::Failure;
@@ -42,11 +43,11 @@ pub(super) struct Site<'a> {
     pub(super) record: &'a Record,
 }
 
-impl Site<'_> {
-    fn gpus(&self, name: impl Fn(u32) -> String) -> OsString {
-        self.record.place.gpus.iter().map(|&gpu| name(gpu)).collect::<Vec<_>>().join(",").into()
-    }
+fn list(gpus: &[u32], name: impl Fn(u32) -> String) -> OsString {
+    gpus.iter().map(|&gpu| name(gpu)).collect::<Vec<_>>().join(",").into()
+}
 
+impl Site<'_> {
     /// What both a job and its hooks are told.
     fn variables(&self) -> Vec<(&'static str, OsString)> {
         let Record { attempt, place, quarters, .. } = self.record;
@@ -55,7 +56,7 @@ impl Site<'_> {
             ("APPORTION_ATTEMPT", attempt.number.to_string().into()),
             ("APPORTION_NODE", self.setup.node.clone().into()),
             ("APPORTION_NODE_RANK", place.rank.to_string().into()),
-            ("APPORTION_GPUS", self.gpus(|gpu| gpu.to_string())),
+            ("APPORTION_GPUS", list(&place.gpus, |gpu| gpu.to_string())),
             ("APPORTION_SCRATCH", quarters.scratch.clone().into()),
         ]
     }
@@ -66,14 +67,16 @@ impl Site<'_> {
     }
 
     /// On a node that has no GPUs, a job keeps whichever its submitter could see.
-    fn job_variables(&self, inherited: &[u8]) -> Vec<(&'static str, OsString)> {
-        let mut variables = self.variables();
+    fn job_variables(&self, launch: &Launch) -> Vec<(&'static str, OsString)> {
+        let (mut variables, inherited) = (self.variables(), &launch.command.environment);
         variables.push(("APPORTION_DIR", self.setup.state.clone().into()));
         variables.push((super::KEEPER_VARIABLE, self.keeper.to_owned()));
         if !self.setup.gpus.is_empty() {
             let name = |gpu: u32| self.setup.gpus.get(gpu as usize).map(|it| it.name.clone());
-            variables
-                .push(("CUDA_VISIBLE_DEVICES", self.gpus(|gpu| name(gpu).unwrap_or_default())));
+            variables.push((
+                "CUDA_VISIBLE_DEVICES",
+                list(&launch.place.gpus, |gpu| name(gpu).unwrap_or_default()),
+            ));
         }
         let value =
             |name: &[u8]| inherited.split(|&byte| byte == 0).find_map(|it| it.strip_prefix(name));
@@ -195,7 +198,7 @@ struct Prepared<'a> {
 
 impl<'a> Prepared<'a> {
     fn new(launch: &'a Launch, site: Site<'a>) -> Self {
-        let (job, local) = (&launch.command, site.job_variables(&launch.command.environment));
+        let (job, local) = (&launch.command, site.job_variables(launch));
         let ours = || {
             let sent =
                 launch.variables.iter().map(|(name, value)| (name.as_bytes(), value.as_bytes()));
@@ -302,10 +305,7 @@ impl<'a> Prepared<'a> {
         let spare = spare_folder(&self.site.setup.spare, launch.credentials.uid);
         let remark = self.enter_directory(&spare)?;
         if launch.attachment.is_none() {
-            let log = spare.join(path(&launch.output));
-            redirect_output(&log, launch.truncate).map_err(|error| {
-                Failure::new(obstacle_in(&error), &format!("open {}", log.display()), error)
-            })?;
+            redirect(launch, &spare)?;
         }
         remark.iter().for_each(|remark| drop(writeln!(io::stderr(), "apportion: {remark}")));
         rustix::process::umask(Mode::from_bits_truncate(job.umask));
@@ -370,12 +370,34 @@ fn obstacle_in(error: &io::Error) -> Obstacle {
     }
 }
 
-fn redirect_output(log: &Path, truncate: bool) -> io::Result<()> {
-    let flags = libc::O_APPEND | libc::O_NOCTTY | if truncate { libc::O_TRUNC } else { 0 };
-    let mut options = File::options();
-    let log = options.write(true).create(true).custom_flags(flags).mode(0o600).open(log)?;
-    rustix::stdio::dup2_stdout(&log)?;
-    Ok(rustix::stdio::dup2_stderr(&log)?)
+fn redirect(launch: &Launch, spare: &Path) -> Result<(), Failure> {
+    let flags = libc::O_APPEND | libc::O_NOCTTY | if launch.truncate { libc::O_TRUNC } else { 0 };
+    let mut to_write = File::options();
+    to_write.write(true).create(true).custom_flags(flags).mode(0o600);
+    let open = |options: &OpenOptions,
+                name: &[u8],
+                join: fn(&File) -> rustix::io::Result<()>,
+                obstacle: fn(&io::Error) -> Obstacle| {
+        let file = spare.join(path(name));
+        let joined = options.open(&file).and_then(|it| Ok(join(&it)?));
+        joined.map_err(|error| {
+            Failure::new(obstacle(&error), &format!("open {}", file.display()), error)
+        })
+    };
+    open(
+        &to_write,
+        &launch.output,
+        |it| dup2_stdout(it).and_then(|()| dup2_stderr(it)),
+        obstacle_in,
+    )?;
+    // Other nodes are asked only about the log, so they could not tell whose fault these are.
+    launch
+        .errors
+        .iter()
+        .try_for_each(|name| open(&to_write, name, |it| dup2_stderr(it), |_| Obstacle::Job))?;
+    launch.input.iter().try_for_each(|name| {
+        open(File::options().read(true), name, |it| dup2_stdin(it), |_| Obstacle::Job)
+    })
 }
 
 /// A path for a script that needs no folder which the user can reach, and no cleaning up. It has

@@ -9,7 +9,7 @@ use apportion_api::keeper::{
 };
 use apportion_api::node::Echo;
 use apportion_api::{Consumption, RELEASE};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 
 use super::attempt::{Attempt, Finding, Pending};
 use super::journal::{Journal, Mandate, Opened, Record, Slot};
@@ -167,6 +167,13 @@ impl<K: Kernel> Keeper<K> {
                 }
             }
             Order::Stop { attempt, cause, grace_ms } => self.stop(attempt, cause, grace_ms, now_ms),
+            Order::Signal(id, number, audience) => {
+                if let Some((attempt, signal)) =
+                    self.running.get_mut(&id).zip(Signal::from_named_raw(number))
+                {
+                    attempt.signal(signal, audience, &mut self.kernel);
+                }
+            }
             Order::Forget(id) => {
                 if let Some(Ended { slot: Some(slot), .. }) = self.ended.remove(&id) {
                     self.journal.remove(slot);

@@ -46,7 +46,7 @@ async fn stand_in(identity: Identity, launches: Arc<AtomicU64>) -> std::io::Resu
             Order::Stop { attempt, cause, .. } => {
                 Notice::Ended(attempt, Exit { stopped: Some(cause), ..exit })
             }
-            Order::Forget(_) => continue,
+            Order::Forget(_) | Order::Signal(..) => continue,
         };
         link.queue(&FromAgent::Notice(notice))?;
     }

@@ -1,4 +1,4 @@
-//! `cancel`, `hold` and `release`.
+//! `cancel`, `hold`, `release` and `requeue`.
 
 use anyhow::{Result, bail};
 use apportion_api::{Action, State};
@@ -17,6 +17,8 @@ pub(crate) fn control(mut connection: Connection, action: Action, ids: &[u64]) -
         let state = detail.row.state;
         match action {
             Action::Cancel => say(&format!("job {id} had already ended: {state}")),
+            Action::Requeue => too_late
+                .push(format!("cannot requeue job {id}: its state is {state}, and not running")),
             Action::Release => say(&format!("job {id} was not held")),
             Action::Hold if waiting => say(&format!("job {id} was already held")),
             Action::Hold => too_late

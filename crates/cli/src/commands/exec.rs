@@ -1,24 +1,20 @@
 //! `exec`: steps on a running job's nodes, and a second shell inside it.
 
 use std::ffi::OsString;
-use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use apportion_api::State;
 use apportion_api::keeper::AttemptId;
-use apportion_api::step::{Channel, NewStep, StepAddress, StepCall};
+use apportion_api::step::{NewStep, StepAddress, StepCall};
 use clap::Args;
 use itertools::Itertools;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::submit::command_from_here;
-use crate::attach::{self, Step, print_as_it_is};
+use crate::attach::{self, Lines, Step, print_as_it_is};
 use crate::connection::Connection;
-
-/// A line that is longer is broken, rather than kept for ever.
-const LONGEST_LINE: usize = 64 << 10;
 
 #[derive(Debug, Args)]
 pub(crate) struct Exec {
@@ -69,7 +65,7 @@ pub(crate) fn exec(
     );
     let command = if command.is_empty() { vec![attach::shell()] } else { command };
     let (new, attempt) = (
-        NewStep { command: command_from_here(command)?, terminal },
+        NewStep { command: command_from_here(command)?, gpus: None, terminal },
         AttemptId { job, number: detail.row.attempts },
     );
     let step = |node| Step {
@@ -103,29 +99,14 @@ pub(crate) fn exec(
 fn run_step(step: &Step, new: &NewStep, gets_input: bool, prefix: Option<String>) -> Result<i32> {
     let mut connection = Connection::patient(&step.folder)?;
     connection.start_step(&step.address, new)?;
-    let feed = gets_input.then(|| step.feed());
+    let feed = gets_input.then(|| attach::feed(vec![step.clone()]));
     if feed.is_none() {
         connection.step(&step.address, StepCall::Write(0, Default::default()))?;
     }
-    let Some(prefix) = prefix else { return step.follow(&mut connection, print_as_it_is) };
-    let mut begun = [Vec::new(), Vec::new()];
-    let mut print = |channel: Channel, bytes: &[u8]| -> io::Result<()> {
-        let (line, mut whole) = (&mut begun[channel as usize], Vec::new());
-        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            line.extend(piece);
-            if line.ends_with(b"\n") || line.len() > LONGEST_LINE {
-                whole.extend(prefix.bytes().chain(line.drain(..)));
-            }
-        }
-        print_as_it_is(channel, &whole)
-    };
-    let code = step.follow(&mut connection, &mut print)?;
-    for (channel, line) in
-        [Channel::Output, Channel::Error].into_iter().zip(begun).filter(|it| !it.1.is_empty())
-    {
-        print_as_it_is(channel, &[prefix.as_bytes(), &line, b"\n"].concat())?;
+    match prefix {
+        Some(prefix) => Lines::new(prefix).follow(step, &mut connection, print_as_it_is),
+        None => step.follow(&mut connection, print_as_it_is),
     }
-    Ok(code)
 }
 
 /// The second signal leaves without waiting for the steps to end.

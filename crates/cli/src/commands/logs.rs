@@ -69,7 +69,9 @@ pub(crate) struct Printer {
 impl Printer {
     pub(crate) fn new(detail: &JobDetail, follow: bool, escape: bool) -> Self {
         let output = detail.private.as_ref().map_or("", |private| &private.output);
-        Self { follow, escape, shared: !output.contains("%j") && !output.contains("%a"), offset: 0 }
+        let mut fields =
+            output.split('%').skip(1).map(|it| it.trim_start_matches(char::is_numeric));
+        Self { follow, escape, shared: !fields.any(|it| it.starts_with(['j', 'a'])), offset: 0 }
     }
 
     /// A shared log is only appended to, so this much of it was there before.

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
@@ -13,6 +13,8 @@ use anyhow::{Context, Result};
 use apportion_api::keeper::AttemptId;
 use apportion_api::step::{StepAddress, TERMINAL};
 use apportion_api::{Action, Array, ClientError, Command, NewJob, Progress, State, Warning};
+use apportion_engine::MILLICPUS_PER_CPU;
+use apportion_notation::policy::Orders;
 use apportion_notation::quantity;
 use clap::Args;
 use rustix::fs::Mode;
@@ -23,20 +25,21 @@ use signal_hook::iterator::Signals;
 use super::{logs, why};
 use crate::attach::{self, Step};
 use crate::connection::Connection;
+use crate::slurm::Directives;
 use crate::table::{print_json, say};
 use crate::{script, values};
 
 #[derive(Debug, Args)]
 pub(crate) struct Job {
-    /// CPUs on each node; may be a fraction
-    #[arg(long, value_name = "N", default_value = "1", value_parser = quantity::millicpus, allow_negative_numbers = true)]
-    cpus: u64,
+    /// CPUs on each node; may be a fraction [default: 1]
+    #[arg(long, value_name = "N", value_parser = quantity::millicpus, allow_negative_numbers = true)]
+    cpus: Option<u64>,
     /// A memory limit on each node, such as 4GiB [default: no limit; booked in proportion to CPUs]
     #[arg(long, value_name = "SIZE", value_parser = quantity::bytes, allow_hyphen_values = true)]
     memory: Option<u64>,
     /// GPUs on each node
-    #[arg(long, value_name = "N", default_value = "0", value_parser = quantity::count, allow_negative_numbers = true)]
-    gpus: u64,
+    #[arg(long, value_name = "N", value_parser = quantity::count, allow_negative_numbers = true)]
+    gpus: Option<u64>,
     /// Only GPUs of this model will do
     #[arg(long, value_name = "MODEL")]
     gpu_model: Option<String>,
@@ -46,9 +49,9 @@ pub(crate) struct Job {
     /// The labels that its nodes must have: a comma is "and", | is "or", and ! is "not"
     #[arg(long, value_name = "LABELS")]
     constraint: Option<String>,
-    /// Nodes, all at once or none; the command runs on the first
-    #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
-    nodes: u32,
+    /// Nodes, all at once or none; the command runs on the first [default: 1]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    nodes: Option<u32>,
     /// A time limit, such as 90m or 2d; with one, a job can backfill without risk of eviction [default: none]
     #[arg(long, value_name = "DURATION", value_parser = values::milliseconds, allow_hyphen_values = true)]
     time: Option<u64>,
@@ -77,8 +80,8 @@ pub(crate) struct Job {
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     after: Vec<u64>,
     /// Higher goes first among the jobs of one of your apps; it gains nothing against others
-    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
-    priority: i32,
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
     /// Never be evicted; there is a cap on such jobs, so it may wait longer
     #[arg(long)]
     protect: bool,
@@ -103,7 +106,7 @@ pub(crate) struct Job {
     /// With --dry-run, print JSON
     #[arg(long, requires = "dry_run")]
     json: bool,
-    /// A command after `--`, or else a script; then its arguments. A shell script is copied now
+    /// A command after `--`, or else a script; then its arguments. A shell script is copied now, and #SBATCH lines are read
     #[arg(required_unless_present = "pty", trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
@@ -137,46 +140,67 @@ pub(crate) fn command_from_here(arguments: Vec<OsString>) -> Result<Command> {
 }
 
 impl Job {
-    fn into_new(mut self, hold: bool) -> Result<NewJob> {
+    fn into_new(
+        mut self,
+        connection: &mut Connection,
+        orders: Orders,
+        hold: bool,
+    ) -> Result<NewJob> {
         let after_dashes = self.command.is_empty()
             || std::env::args_os().nth_back(self.command.len()).is_some_and(|it| it == "--");
         self.command.extend(self.command.is_empty().then(attach::shell));
         let script = if after_dashes { None } else { script::capture(&mut self.command[0])? };
-        Ok(NewJob {
-            // Keys that rise keep the store's index of them cheap to add to.
-            key: uuid::Uuid::now_v7().into_bytes(),
-            name: self.name,
-            queue: self.queue,
-            app: self.app,
-            class: self.class,
-            qos: self.qos,
-            nice: self.nice,
-            constraint: self.constraint,
-            charge_to: self.charge_to,
-            millicpus: self.cpus,
-            memory: self.memory,
-            gpus: self.gpus,
-            gpu_model: self.gpu_model,
-            resources: self.resources.into_iter().collect(),
-            nodes: self.nodes,
-            time_limit_ms: self.time,
-            priority: self.priority,
-            protect: self.protect,
-            terminal: self.pty.then(attach::window_size),
-            notify: self.notify,
-            hold,
-            warning: self.signal,
-            array: self.array,
-            after: self.after,
-            output: self.output.map(|path| path.into_os_string().into_vec().into()),
-            command: Command { script: script.map(Into::into), ..command_from_here(self.command)? },
-        })
+        let file = Path::new(&self.command[0]);
+        let head = script.clone().or_else(|| (!after_dashes).then(|| script::head(file)));
+        let directives = Directives::read(&file.to_string_lossy(), &head.unwrap_or_default())?;
+        let command = Command {
+            script: script.map(Into::into),
+            ..command_from_here(std::mem::take(&mut self.command))?
+        };
+        if let Some(directives) = directives {
+            return directives.into_job(connection, orders, (command, self.nodes), |job| {
+                self.lay_over(job, hold)
+            });
+        }
+        // Keys that rise keep the store's index of them cheap to add to.
+        let key = uuid::Uuid::now_v7().into_bytes();
+        let mut job =
+            NewJob { key, millicpus: MILLICPUS_PER_CPU, nodes: 1, command, ..NewJob::default() };
+        self.lay_over(&mut job, hold);
+        Ok(job)
+    }
+
+    fn lay_over(self, job: &mut NewJob, hold: bool) {
+        fn or<T>(stated: Option<T>, setting: &mut Option<T>) {
+            *setting = stated.or(setting.take());
+        }
+        or(self.name, &mut job.name);
+        or(self.queue, &mut job.queue);
+        or(self.qos, &mut job.qos);
+        or(self.constraint, &mut job.constraint);
+        or(self.memory, &mut job.memory);
+        or(self.gpu_model, &mut job.gpu_model);
+        or(self.time, &mut job.time_limit_ms);
+        or(self.signal, &mut job.warning);
+        or(self.array, &mut job.array);
+        or(self.output.map(|path| path.into_os_string().into_vec().into()), &mut job.output);
+        job.millicpus = self.cpus.unwrap_or(job.millicpus);
+        job.gpus = self.gpus.unwrap_or(job.gpus);
+        job.nodes = self.nodes.unwrap_or(job.nodes);
+        job.priority = self.priority.unwrap_or(job.priority);
+        job.resources.extend(self.resources);
+        (job.app, job.class, job.charge_to) = (self.app, self.class, self.charge_to);
+        (job.nice, job.after, job.terminal) =
+            (self.nice, self.after, self.pty.then(attach::window_size));
+        job.protect |= self.protect;
+        job.notify |= self.notify;
+        job.hold |= hold;
     }
 }
 
-fn dry_run(mut connection: Connection, job: Job, hold: bool) -> Result<()> {
-    let json = job.json;
-    let answer = connection.dry_run(job.into_new(hold)?)?;
+fn dry_run(mut connection: Connection, job: Job, orders: Orders, hold: bool) -> Result<()> {
+    let (json, job) = (job.json, job.into_new(&mut connection, orders, hold)?);
+    let answer = connection.dry_run(job)?;
     if json {
         Ok(print_json(&answer)?)
     } else {
@@ -184,23 +208,28 @@ fn dry_run(mut connection: Connection, job: Job, hold: bool) -> Result<()> {
     }
 }
 
-pub(crate) fn submit(mut connection: Connection, Submit { hold, job }: Submit) -> Result<()> {
+pub(crate) fn submit(
+    mut connection: Connection,
+    Submit { hold, job }: Submit,
+    orders: Orders,
+) -> Result<()> {
     anyhow::ensure!(!job.pty, "a terminal needs someone at it; use `apportion run --pty`");
     if job.dry_run {
-        return dry_run(connection, job, hold);
+        return dry_run(connection, job, orders, hold);
     }
-    let id = connection.submit(job.into_new(hold)?)?;
+    let job = job.into_new(&mut connection, orders, hold)?;
+    let id = connection.submit(job)?;
     Ok(writeln!(std::io::stdout(), "{id}")?)
 }
 
-pub(crate) fn run(mut connection: Connection, job: Job) -> Result<ExitCode> {
+pub(crate) fn run(mut connection: Connection, job: Job, orders: Orders) -> Result<ExitCode> {
     if job.dry_run {
-        return dry_run(connection, job, false).map(|()| ExitCode::SUCCESS);
+        return dry_run(connection, job, orders, false).map(|()| ExitCode::SUCCESS);
     }
     let appended_to = job.output.as_ref().filter(|_| job.array.is_some());
     let earlier_output =
         appended_to.and_then(|path| path.metadata().ok()).map_or(0, |file| file.len());
-    let (has_terminal, job) = (job.pty, job.into_new(false)?);
+    let (has_terminal, job) = (job.pty, job.into_new(&mut connection, orders, false)?);
     // From before the job exists, so that no interrupt can leave it behind.
     let signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     let id = connection.submit(job)?;

@@ -88,6 +88,7 @@ pub(crate) fn update(mut connection: Connection, it: Update) -> Result<()> {
         priority: it.priority,
         protect: it.protect,
         throttle: it.throttle.map(u32::try_from).transpose()?,
+        notes: Default::default(),
         drop_dependencies: it.no_after,
     };
     ensure!(revision != Revision::default(), "name what to change, for example --time 2h");

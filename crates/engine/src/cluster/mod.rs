@@ -224,7 +224,7 @@ impl Cluster {
     fn may_use(&self, shape: &Shape, node: NodeId) -> bool {
         let node = &self.nodes[node];
         node.up
-            && shape.request.node.as_ref().is_none_or(|name| name == node.name())
+            && shape.request.accepts(node.name())
             && shape.ask.constraint.is_met_by(&self.classes[node.class].build.labels)
     }
 
@@ -250,8 +250,10 @@ impl Cluster {
             Some(((is_shared, Size::from(room(node))), node, need))
         };
         let mut candidates = SmallVec::<[((bool, Size), NodeId, Resources); 4]>::new();
-        if let Some(name) = &shape.request.node {
-            candidates.extend(self.find(name).and_then(admit));
+        if !shape.request.only_nodes.is_empty() {
+            candidates.extend(
+                shape.request.only_nodes.iter().filter_map(|it| self.find(it).and_then(admit)),
+            );
         } else {
             for class in self.classes_for(&shape.ask) {
                 let need = class.need(&shape.ask);

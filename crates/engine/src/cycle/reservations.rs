@@ -252,15 +252,18 @@ impl Engine {
 
     fn candidates(&self, holder: JobId, shape: &Shape) -> impl Iterator<Item = NodeId> {
         let mut nodes = SmallVec::<[NodeId; 8]>::from_slice(&self.reservations.former_nodes);
-        if let Some(name) = &shape.request.node {
-            nodes.extend(self.cluster.find(name));
+        if !shape.request.only_nodes.is_empty() {
+            nodes.extend(shape.request.only_nodes.iter().filter_map(|it| self.cluster.find(it)));
         } else {
             let small = self.cluster.nodes.len() <= SMALL_CLUSTER;
             let each =
                 if small { usize::MAX } else { shape.request.nodes as usize + SPARE_CANDIDATES };
             for class in self.cluster.classes_for(&shape.ask) {
                 // Nodes that drain for maintenance are the emptiest, and would crowd out the rest.
-                let is_open = |&node: &NodeId| self.cluster.closures.admit(node, &shape.request);
+                let is_open = |&node: &NodeId| {
+                    self.cluster.closures.admit(node, &shape.request)
+                        && shape.request.accepts(self.cluster[node].name())
+                };
                 nodes.extend(class.now.emptiest().filter(|it| small || is_open(it)).take(each));
             }
         }

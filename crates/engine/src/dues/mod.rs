@@ -223,7 +223,7 @@ impl Engine {
     fn most_that_could_run(&self, GroupKey { app, shape, badge }: GroupKey, group: &Group) -> u64 {
         let shape = &self.shapes[shape];
         let too_large = self.tree.ancestors(app).any(|it| !self.tree[it].max.admits(&shape.least));
-        let is_shut_out = shape.request.node.is_some() && self.cluster.is_closed_to(shape);
+        let is_shut_out = !shape.request.only_nodes.is_empty() && self.cluster.is_closed_to(shape);
         if too_large || is_shut_out || self.maintenance_in_the_way(&shape.request).is_some() {
             return 0;
         }

@@ -33,9 +33,7 @@ impl Engine {
             (Resources::default(), Resources::default(), Vec::new());
         for (id, node) in cluster.nodes.iter() {
             let class = cluster.class_of(id);
-            if !class.could_hold(&shape.ask)
-                || shape.request.node.as_ref().is_some_and(|it| it != node.name())
-            {
+            if !class.could_hold(&shape.ask) || !shape.request.accepts(node.name()) {
                 continue;
             }
             let is_open = node.up && cluster.closures.admit(id, &shape.request);

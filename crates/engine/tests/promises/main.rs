@@ -441,7 +441,8 @@ fn nodes_may_shrink_under_their_jobs_with_no_wait_and_no_grace() {
         for _ in 0..25 {
             let name = random.choice(&world.nodes).unwrap().name.clone();
             let pinned = (random.u8(..8) == 0).then(|| name.clone());
-            let request = Request { node: pinned, ..mixed_request(random) };
+            let request =
+                Request { only_nodes: pinned.into_iter().collect(), ..mixed_request(random) };
             let owner = random_owner(random, world.engine.policy());
             world.submit(&owner, &request, random.u32(1..9), Some(minutes(random.u64(1..60))));
             if random.u8(..3) == 0 {

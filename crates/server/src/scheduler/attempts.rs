@@ -6,13 +6,14 @@ use std::time::Duration;
 use apportion_api::keeper::{self, AttemptId, Exit, Order, Status};
 use apportion_api::node::Question;
 use apportion_api::{JobRow, State};
-use apportion_engine::{self as engine, Amounts, Cancellation, Effect, JobId, Outcome, names};
+use apportion_engine::{Amounts, Cancellation, Effect, JobId, NodeId, Outcome, names};
 use apportion_notation::explain::counted;
 use apportion_store::records::{
     self, Attempt, CancellationCause, Change, End, Ending, Eviction, Stop, StopCause, Submission,
     Verdict,
 };
 use apportion_store::{Account, Result};
+use itertools::Itertools;
 use smallvec::SmallVec;
 
 use super::Scheduler;
@@ -46,6 +47,7 @@ pub(super) struct Running {
     /// It would only fail to launch again.
     pub(super) must_be_held: bool,
     notify: bool,
+    pub(super) once: bool,
 }
 
 impl Running {
@@ -69,6 +71,7 @@ impl Running {
             was_warned: false,
             must_be_held: false,
             notify: stored.job.notify,
+            once: stored.job.once,
         }
     }
 
@@ -80,11 +83,29 @@ impl Running {
 impl Scheduler {
     /// Records what the engine has decided, and queues the orders. `by` is who cancelled, if anyone.
     pub(super) fn carry_out_effects(&mut self, by: Option<&str>) -> Result<()> {
-        let by = || by.unwrap_or_default().to_owned();
+        self.carry_out_effects_of(&CancellationCause::By(by.unwrap_or_default().to_owned()))
+    }
+
+    /// The same, with the cause of any cancellation that was asked for.
+    pub(super) fn carry_out_effects_of(&mut self, asked: &CancellationCause) -> Result<()> {
+        let by = || match asked {
+            CancellationCause::By(user) => user.clone(),
+            _ => "the server".to_owned(),
+        };
         let mut to_announce = BTreeSet::new();
         for effect in self.engine.take_effects() {
+            let Some(effect) = self.frameworks.intercept(effect, self.clock.now()) else {
+                continue;
+            };
             match effect {
-                Effect::Start { job, parts } => self.start(job, &parts)?,
+                Effect::Start { job, parts } => {
+                    let booked_memory = self.engine.amount(&parts[0].amounts, names::MEMORY);
+                    self.start(
+                        job,
+                        &parts.into_iter().map(|it| (it.node, it.gpus)).collect_vec(),
+                        booked_memory,
+                    )?
+                }
                 Effect::Evict(eviction) => {
                     let cause =
                         StopCause::Evicted { claimant: eviction.claimant.0, loan: eviction.loan };
@@ -95,7 +116,7 @@ impl Scheduler {
                 }
                 Effect::Cancelled { jobs, cause } => {
                     let cause = match cause {
-                        Cancellation::Requested => CancellationCause::By(by()),
+                        Cancellation::Requested => asked.clone(),
                         Cancellation::Dependency(job) => CancellationCause::Dependency(job.0),
                     };
                     let record = records::Cancellation { at: self.clock.now().millis(), cause };
@@ -115,21 +136,27 @@ impl Scheduler {
         self.engine.policy().reclaim.grace.min(LONGEST_STOP_GRACE)
     }
 
-    fn start(&mut self, job: JobId, parts: &[engine::Part]) -> Result<()> {
+    pub(super) fn start(
+        &mut self,
+        job: JobId,
+        parts: &[(NodeId, Vec<u32>)],
+        booked_memory: u64,
+    ) -> Result<()> {
         self.load(job)?;
         let stored = &self.loaded.as_ref().expect("just loaded").submission;
-        let node =
-            |part: &engine::Part| (self.engine.node_name(part.node).to_owned(), part.gpus.clone());
+        let node = |(node, gpus): &(NodeId, Vec<u32>)| {
+            (self.engine.node_name(*node).to_owned(), gpus.clone())
+        };
         let record = Attempt {
             started: self.clock.now().millis(),
             revision: stored.job.former.len() as u32,
             nodes: parts.iter().map(node).collect(),
-            booked_memory: self.engine.amount(&parts[0].amounts, names::MEMORY),
+            booked_memory,
             ..Attempt::default()
         };
         let number = self.store.start_attempt(stored.id, job.0, &record)?;
         let part =
-            |part: &engine::Part| Part { node: self.nodes.by_id[&part.node], stage: Stage::Absent };
+            |(node, _): &(NodeId, _)| Part { node: self.nodes.by_id[node], stage: Stage::Absent };
         let (running, submitted) = (
             Running::new(stored, number, parts.iter().map(part).collect(), record),
             stored.job.submitted,
@@ -158,7 +185,7 @@ impl Scheduler {
             Some(Stop { grace_ms: grace.as_millis() as u64, cause: cause.clone() });
         self.store.update_attempt(running.submission, job.0, running.number, &running.record)?;
         let (user, started) = (running.account.user.clone(), running.record.started);
-        if !running.is_cancelled() {
+        if matches!(cause, StopCause::Evicted { .. } | StopCause::Drained { .. }) {
             self.note_jobs(Change::Evicting, job.into(), &user);
         }
         if let StopCause::Evicted { claimant, .. } = cause {
@@ -214,6 +241,8 @@ impl Scheduler {
         let ends: Vec<_> = ends.collect();
         let (first, now) = (ends[0].0, self.clock.now());
         let ending = ends[0].1.clone().unwrap_or_else(|| ending_by_peers(&ends[1..]));
+        let is_final = matches!(ending.verdict(), Verdict::Succeeded | Verdict::Failed);
+        let ending = if record.must_run_again && is_final { Ending::Requeued } else { ending };
         let ending = if is_cancelled && ending.verdict() == Verdict::Requeued {
             Ending::Cancelled
         } else {
@@ -257,6 +286,10 @@ impl Scheduler {
             }
         }
         self.usage_is_stale = true;
+        if running.once && outcome == Outcome::Requeued {
+            self.engine.cancel(now, job.into());
+            return self.carry_out_effects_of(&CancellationCause::Once);
+        }
         if notify {
             self.announce_end(submission)?;
         }
@@ -301,6 +334,7 @@ fn ending_of(exit: &Exit, node: &str) -> Option<Ending> {
         (Some(keeper::StopCause::OutOfMemory), _) => Ending::OutOfMemory,
         (Some(keeper::StopCause::TimeLimit), _) => Ending::TimeLimit,
         (Some(keeper::StopCause::Evicted), _) => Ending::Evicted,
+        (Some(keeper::StopCause::Requeued), _) => Ending::Requeued,
         (Some(keeper::StopCause::LeaseEnded), _) => Ending::LeaseEnded(node.to_owned()),
         (None, &Status::Exited(code)) => Ending::Exited(code),
         (None, &Status::Signalled(signal)) => Ending::Signalled(signal),

@@ -68,9 +68,11 @@ impl Scheduler {
     pub(super) fn note_jobs(
         &mut self,
         change: Change,
-        JobRange { first, count }: JobRange,
+        jobs @ JobRange { first, count }: JobRange,
         user: &str,
     ) {
+        self.conditions.stir(jobs);
+        self.frameworks.stir(jobs);
         let (counts, count) = (&mut self.chronicle.counters.jobs, u64::from(count));
         match change {
             Change::Submitted | Change::Requeued => counts.pending += count,

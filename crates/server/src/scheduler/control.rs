@@ -1,14 +1,17 @@
-//! Cancelling, holding and releasing jobs.
+//! Cancelling, holding, releasing, requeueing and signalling jobs.
 
-use apportion_api::{Action, Failure};
+use apportion_api::keeper::{AttemptId, Order};
+use apportion_api::{Action, Audience, Failure};
 use apportion_engine::JobRange;
 use apportion_notation::explain::counted;
-use apportion_store::records::{Change, Submission};
+use apportion_store::records::{Change, StopCause, Submission};
 use itertools::Itertools;
+use nix::sys::signal::Signal;
 
-use super::{Fault, MOST_NAMED, Scheduler};
+use super::{Fault, MOST_NAMED, Scheduler, conditions};
 use crate::caller::Caller;
 use crate::convert::job_range;
+use crate::listing;
 
 impl Scheduler {
     /// Returns how many jobs the action applied to, for each id.
@@ -22,6 +25,11 @@ impl Scheduler {
         for &id in ids {
             let submission = self.store.submission(id)?.ok_or(Failure::NoSuchJob(id))?;
             caller.check_control(self.engine.policy(), &submission, id)?;
+            if action == Action::Requeue
+                && (submission.job.once || submission.job.terminal.is_some())
+            {
+                return Err(Failure::Invalid(format!("job {id} may not start twice")).into());
+            }
             targets.push((job_range(submission.select(id)), submission));
         }
         if action == Action::Cancel && self.outage.is_some() {
@@ -34,6 +42,7 @@ impl Scheduler {
                 self.carry_out_effects(Some(&caller.identity.user))?;
                 Ok(cancelled)
             }
+            Action::Requeue => Ok(self.requeue(*jobs, &caller.identity.user)?),
             Action::Hold | Action::Release => {
                 Ok(self.set_held(submission, *jobs, action == Action::Hold)?)
             }
@@ -49,6 +58,7 @@ impl Scheduler {
                 Action::Cancel => "cancelled",
                 Action::Hold => "held",
                 Action::Release => "released",
+                Action::Requeue => "requeued",
             };
             let (jobs, more) = (
                 counted(counts_of_others.iter().sum::<u64>(), "job"),
@@ -64,6 +74,59 @@ impl Scheduler {
             )?;
         }
         Ok(counts)
+    }
+
+    /// Returns how many were running. It holds even for one that then exits before it is stopped.
+    fn requeue(&mut self, jobs: JobRange, by: &str) -> apportion_store::Result<u64> {
+        let running =
+            self.running.range(jobs.first..=jobs.last()).filter(|it| !it.1.is_cancelled());
+        let running = running.map(|(&job, _)| job).collect_vec();
+        for &job in &running {
+            let it = self.running.get_mut(&job).expect("it was just listed");
+            it.record.must_run_again = true;
+            match it.record.stop {
+                Some(_) => {
+                    self.store.update_attempt(it.submission, job.0, it.number, &it.record)?
+                }
+                None => {
+                    self.stop(job, StopCause::Requeued { by: by.to_owned() }, self.stop_grace())?
+                }
+            }
+        }
+        self.order_stops().map(|()| running.len() as u64)
+    }
+
+    /// Returns how many were running.
+    pub(crate) fn signal(
+        &mut self,
+        caller: &Caller,
+        id: u64,
+        signal: i32,
+        audience: Audience,
+    ) -> Result<u64, Fault> {
+        let submission = listing::find(&self.store, id)?;
+        caller.check_control(self.engine.policy(), &submission, id)?;
+        Signal::try_from(signal)
+            .map_err(|_| Failure::Invalid("there is no such signal".to_owned()))?;
+        let jobs = job_range(submission.select(id));
+        let running = self.running.range(jobs.first..=jobs.last());
+        let running = running
+            .map(|(job, it)| {
+                (
+                    AttemptId { job: job.0, number: it.number },
+                    it.parts.iter().map(|it| it.node).collect_vec(),
+                )
+            })
+            .collect_vec();
+        for (attempt, nodes) in &running {
+            self.order(nodes[0], Order::Signal(*attempt, signal, audience));
+            // The process that keeps the job's place there is none of its own.
+            let others = nodes[1..].iter().filter(|_| audience != Audience::Script);
+            others.for_each(|&node| {
+                self.order(node, Order::Signal(*attempt, signal, Audience::Steps))
+            });
+        }
+        Ok(running.len() as u64)
     }
 
     /// A job that fills the disk must be stoppable while it is full. Its keeper has room set aside
@@ -94,9 +157,18 @@ impl Scheduler {
         jobs: JobRange,
         hold: bool,
     ) -> apportion_store::Result<u64> {
-        let now = self.clock.now();
-        let moved = if hold { self.engine.hold(now, jobs) } else { self.engine.release(now, jobs) };
-        let mut held = self.store.held(submission.id)?;
+        let (now, mut held) = (self.clock.now(), self.store.held(submission.id)?);
+        // The engine holds those that wait for a condition too, and must go on doing so.
+        let (named, barred) = (conditions::offsets(submission, jobs), self.barred(submission.id));
+        let already = if hold { (&named & &barred) - &held } else { &named & &barred & &held };
+        let mut moved = conditions::runs(submission, &already);
+        for run in conditions::runs(submission, &(named - barred)) {
+            moved.extend(if hold {
+                self.engine.hold(now, run)
+            } else {
+                self.engine.release(now, run)
+            });
+        }
         for run in &moved {
             self.note_jobs(
                 if hold { Change::Held } else { Change::Released },

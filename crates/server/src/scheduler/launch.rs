@@ -8,22 +8,26 @@ use apportion_api::node::Question;
 use apportion_api::step::{
     Attachment, NewStep, StepAddress, StepId, StepRequest, TERMINAL, WindowSize,
 };
-use apportion_api::{Command, Failure, Warning};
+use apportion_api::{ALIASES, Audience, Command, Failure, Warning};
 use apportion_engine::{JobId, MILLICPUS_PER_CPU};
 use apportion_notation::quantity::show_number;
 use apportion_store::Result;
 use apportion_store::records::{self, Submission};
 use itertools::Itertools;
+use nix::sys::signal::Signal;
 use serde_bytes::ByteBuf;
 
 use super::attempts::Running;
 use super::parts::Stage;
 use super::{Fault, Scheduler};
 use crate::caller::Caller;
-use crate::convert::{self, log_path};
+use crate::convert::{self, expand, log_path};
 
 /// A job that is submitted from within a task must not think that it is that task.
 const ARRAY_VARIABLES: [&str; 2] = ["APPORTION_ARRAY_ID", "APPORTION_ARRAY_INDEX"];
+
+const MOST_ALIASES: usize = 32;
+const LATER_MS: u64 = 60 * 60 * 1000;
 
 #[derive(Debug)]
 pub(super) struct Loaded {
@@ -58,9 +62,16 @@ impl Scheduler {
         let running = &self.running[&job];
         let (asked, record) = (submission.job.during(&running.record), &running.record);
         let output = log_path(submission, stored, Some(job.0), Some(record));
+        let file = |it: &Option<ByteBuf>| {
+            Some(expand(it.as_ref()?, submission, stored, Some(job.0), Some(record)).into())
+        };
         // Tasks that share one log must not empty it under each other.
-        let shared =
-            submission.is_array() && output == log_path(submission, stored, None, Some(record));
+        let is_shared = |pattern: &[u8]| {
+            let [own, common] = [Some(job.0), None]
+                .map(|task| expand(pattern, submission, stored, task, Some(record)));
+            submission.is_array() && own == common
+        };
+        let shared = stored.output.iter().chain(&stored.errors).any(|it| is_shared(it));
         let opened_log =
             |attempt: &records::Attempt| attempt.end.as_ref().is_some_and(|end| end.opened_log);
         let has_log = running.number > 1
@@ -77,17 +88,21 @@ impl Scheduler {
             user: asked.submitter.clone(),
             check_account: !self.nodes[running.parts[rank].node].is_origin(asked.origin.as_deref()),
             command: Arc::clone(command),
-            variables: variables(submission, job, running),
+            variables: variables(submission, job, running)
+                .chain(aliases(&command.environment, submission, job, running, rank))
+                .collect(),
             output: output.into(),
+            errors: file(&stored.errors),
+            input: file(&stored.input),
             attachment,
             may_relocate: record.relocated,
-            truncate: !shared && !has_log,
+            truncate: !shared && !has_log && !stored.append,
             millicpus: asked.millicpus,
             memory: record.booked_memory,
             memory_is_limit: asked.memory.is_some(),
             time_limit_ms: asked.time_limit_ms,
             limit_grace_ms: self.stop_grace().as_millis() as u64,
-            warning: asked.warning.map(|(signal, lead_ms)| Warning { signal, lead_ms }),
+            warning: convert::warning(asked),
         };
         Ok(if rank == 0 { launch } else { placeholder(launch) })
     }
@@ -97,7 +112,7 @@ impl Scheduler {
         &mut self,
         caller: &Caller,
         address: &StepAddress,
-        NewStep { command, terminal }: &NewStep,
+        NewStep { command, gpus, terminal }: &NewStep,
     ) -> std::result::Result<Option<Question>, Fault> {
         let (attempt, job) = (address.attempt, JobId(address.attempt.job));
         let running = self.running.get(&job).filter(|running| running.number == attempt.number);
@@ -138,12 +153,18 @@ impl Scheduler {
             },
         };
         let attachment = Some(Attachment { id, terminal: *terminal });
-        let launch = Launch {
+        let mut launch = Launch {
             command: Arc::new(command),
             attachment,
             may_relocate: true,
             ..self.launch_for(job, rank)?
         };
+        if let Some(chosen) = gpus {
+            launch.place.gpus = chosen
+                .iter()
+                .filter_map(|&it| launch.place.gpus.get(it as usize).copied())
+                .collect();
+        }
         Ok(Some(Question::Step(StepRequest::Start(Box::new(launch)))))
     }
 
@@ -169,19 +190,64 @@ fn placeholder(launch: Launch) -> Launch {
         directory: ByteBuf::from("/"),
         ..Command::default()
     };
+    // The first node keeps the time limit. Here there is one only so that steps are warned as early.
+    let warning = launch.warning.and_then(|it| match it.audience {
+        Audience::All => None,
+        Audience::Steps => Some(Warning { lead_ms: it.lead_ms + LATER_MS, ..it }),
+        // The steps must outlast the script's grace, and this signal does nothing.
+        Audience::Script => {
+            Some(Warning { signal: Signal::SIGCONT as i32, lead_ms: 0, audience: Audience::All })
+        }
+    });
     Launch {
         command: Arc::new(command),
         output: ByteBuf::from("/dev/null"),
+        errors: None,
+        input: None,
         attachment: None,
         may_relocate: false,
-        time_limit_ms: None,
-        warning: None,
+        time_limit_ms: launch.time_limit_ms.filter(|_| warning.is_some()).map(|it| it + LATER_MS),
+        warning,
         ..launch
     }
 }
 
+/// See [`ALIASES`].
+fn aliases(
+    environment: &[u8],
+    submission: &Submission,
+    job: JobId,
+    running: &Running,
+    rank: usize,
+) -> Vec<(String, String)> {
+    let mut entries = environment.split(|&byte| byte == 0);
+    let listed = entries.find_map(|it| {
+        str::from_utf8(it.strip_prefix(ALIASES.as_bytes())?.strip_prefix(b"=")?).ok()
+    });
+    let nodes = &running.record.nodes;
+    let fact = |name| match name {
+        "id" => Some(job.to_string()),
+        "array" => submission.is_array().then(|| submission.id.to_string()),
+        "index" => submission.index(job.0).map(|it| it.to_string()),
+        "node" => Some(nodes[rank].0.clone()),
+        "nodes" => Some(nodes.iter().map(|(name, _)| name).join(",")),
+        "queue" => Some(running.account.queue.clone()).filter(|it| !it.is_empty()),
+        "restarts" => (running.number > 1).then(|| (running.number - 1).to_string()),
+        _ => None,
+    };
+    let pairs = listed
+        .into_iter()
+        .flat_map(|it| it.split(',').take(MOST_ALIASES))
+        .filter_map(|it| it.split_once('='));
+    pairs.filter_map(|(alias, name)| Some((alias.to_owned(), fact(name)?))).collect()
+}
+
 /// The keeper adds those that depend on the node.
-fn variables(submission: &Submission, job: JobId, running: &Running) -> Vec<(String, String)> {
+fn variables(
+    submission: &Submission,
+    job: JobId,
+    running: &Running,
+) -> impl Iterator<Item = (String, String)> {
     let common = [
         ("APPORTION_CPUS", show_number(running.millicpus as f64 / MILLICPUS_PER_CPU as f64, 3)),
         ("APPORTION_MEMORY", running.record.booked_memory.to_string()),
@@ -190,5 +256,5 @@ fn variables(submission: &Submission, job: JobId, running: &Running) -> Vec<(Str
     let of_array =
         submission.index(job.0).map(|index| [submission.id, index].map(|it| it.to_string()));
     let of_array = ARRAY_VARIABLES.into_iter().zip(of_array.into_iter().flatten());
-    common.into_iter().chain(of_array).map(|(name, value)| (name.to_owned(), value)).collect()
+    common.into_iter().chain(of_array).map(|(name, value)| (name.to_owned(), value))
 }

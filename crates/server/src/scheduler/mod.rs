@@ -11,11 +11,13 @@ mod amendments;
 mod attempts;
 mod bulletins;
 mod chronicle;
+mod conditions;
 mod control;
 mod cycles;
 mod enrolment;
 mod failures;
 mod fleet;
+mod frameworks;
 mod gpus;
 mod launch;
 mod nodes;
@@ -48,7 +50,9 @@ use self::accounts::Accounts;
 use self::attempts::Running;
 pub use self::bulletins::{Bulletin, Event};
 use self::chronicle::Chronicle;
+use self::conditions::Conditions;
 pub use self::enrolment::check_name as check_node_name;
+use self::frameworks::Frameworks;
 use self::launch::Loaded;
 pub(crate) use self::nodes::ConnectionId;
 use self::nodes::{NodeKey, Nodes};
@@ -115,6 +119,7 @@ enum Timer {
     Probation(NodeKey),
     Inquest(JobId),
     Sample,
+    Conditions(u64),
 }
 
 pub(crate) struct BatchResult {
@@ -147,6 +152,8 @@ pub(crate) struct Scheduler {
     bulletins: Vec<Bulletin>,
     chronicle: Chronicle,
     accounts: Accounts,
+    conditions: Conditions,
+    frameworks: Frameworks,
     /// The outbox renews a lease, which only a server that is still in charge may do.
     has_promised: bool,
     /// The submission last launched from, since an array's tasks come one after another.
@@ -191,6 +198,8 @@ impl Scheduler {
             bulletins: Vec::new(),
             chronicle: Chronicle::new(),
             accounts: Accounts::new(),
+            conditions: Conditions::default(),
+            frameworks: Frameworks::default(),
             has_promised: false,
             loaded: None,
             is_changed: false,
@@ -255,7 +264,9 @@ impl Scheduler {
     pub(crate) fn time_to_next_duty(&self) -> Option<Duration> {
         let next = match &self.outage {
             Some((_, probe_at)) => Some(*probe_at),
-            None if !self.unlaunched.is_empty() => Some(self.clock.now()),
+            None if !self.unlaunched.is_empty() || self.conditions.is_stirred() => {
+                Some(self.clock.now())
+            }
             None => {
                 let save_at = self.usage_is_stale.then(|| self.usage_saved + USAGE_SAVE_PERIOD);
                 let wakeup = self.engine.next_wakeup().filter(|_| self.restoration.is_none());
@@ -263,6 +274,7 @@ impl Scheduler {
                     wakeup,
                     save_at,
                     self.scrub_at,
+                    self.frameworks.next_duty(),
                     self.next_override_end(),
                     self.timers.first().map(|it| it.0),
                 ]
@@ -299,6 +311,7 @@ impl Scheduler {
             tracing::error!("{failure}");
             self.store.rollback();
             self.chronicle.unwritten.clear();
+            self.frameworks.outbox.clear();
             (self.outbox, self.bulletins, self.outage) =
                 (Vec::new(), Vec::new(), Some((failure.clone(), now)));
             let usage = self.engine.usage_snapshot(now);
@@ -311,6 +324,9 @@ impl Scheduler {
         }
         for (connection, message) in self.outbox.drain(..) {
             self.nodes.send(connection, message);
+        }
+        for (stream, notice) in self.frameworks.outbox.drain(..) {
+            let _ = stream.send(notice);
         }
         for bulletin in self.bulletins.drain(..) {
             let _ = self.settings.bulletins.as_ref().map(|sender| sender.send(bulletin));
@@ -328,11 +344,14 @@ impl Scheduler {
                 Timer::Probation(node) => self.begin_probation(node),
                 Timer::Inquest(job) => self.close_inquest(job)?,
                 Timer::Sample => self.take_sample(at)?,
+                Timer::Conditions(submission) => self.conditions.look_again(submission),
             }
         }
         self.continue_launches()?;
         self.end_overrides(now)?;
         self.settle_restoration()?;
+        self.review_conditions()?;
+        self.tend_frameworks()?;
         if self.restoration.is_none() {
             let began = self.engine.next_wakeup().filter(|&it| it <= now).map(|_| Instant::now());
             self.engine.cycle(now);

@@ -69,6 +69,11 @@ impl Running {
     fn stop_order(&self, usual_grace: Duration) -> Option<(StopCause, u64)> {
         let ordered = self.record.stop.as_ref().map(|stop| match stop.cause {
             records::StopCause::Cancelled { .. } => (StopCause::Cancelled, stop.grace_ms),
+            records::StopCause::Requeued { .. } => (StopCause::Requeued, stop.grace_ms),
+            // The command has made way, so the rest need not use up its grace.
+            _ if matches!(&self.parts[0].stage, Stage::Ended(end) if end.0.stopped == Some(StopCause::Evicted)) => {
+                (StopCause::Requeued, usual_grace.as_millis() as u64)
+            }
             _ => (StopCause::Evicted, stop.grace_ms),
         });
         let is_broken = || self.parts.iter().any(|part| part.stage.has_ended());
@@ -165,6 +170,7 @@ impl Scheduler {
         // To hold a place, a node needs none of the job's files.
         if running.parts[0].node == node {
             running.log_is_open = true;
+            self.frameworks.stir(job.into());
             self.note_launch(job, node);
         }
         self.advance(job)

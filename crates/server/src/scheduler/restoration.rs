@@ -184,6 +184,7 @@ impl Scheduler {
         self.store.start_attempt(stored.id, job, &record)?;
         // That it started shows that nothing holds it back.
         stored.job.after.clear();
+        stored.job.conditions.clear();
         self.store.update(&stored)?;
         self.mark_held(job, false).map(|()| true)
     }

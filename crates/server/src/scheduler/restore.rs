@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::attempts::Running;
 use super::nodes::NodeKey;
 use super::parts::{Part, Stage};
-use super::{Fault, Scheduler};
+use super::{Fault, Scheduler, conditions};
 use crate::convert::{self, job_range};
 
 /// How many submissions, or tasks of one, are in memory at once.
@@ -62,7 +62,7 @@ impl Scheduler {
         self.chronicle.evictions = self.store.evictions()?;
         self.restoration = self.store.restoration()?;
         self.engine.set_paused(self.store.paused()?);
-        (self.running, self.loaded, self.stopped) = Default::default();
+        (self.running, self.loaded, self.stopped, self.conditions) = Default::default();
         self.restore_nodes(then)?;
         usage.iter().for_each(|usage| self.engine.restore_usage(usage));
 
@@ -74,6 +74,7 @@ impl Scheduler {
             }
             from = last.tasks.end() + 1;
         }
+        self.restore_frameworks()?;
         // These repeat orders that are already on record, and go out when an agent reports.
         self.engine.take_effects();
         for key in self.nodes.keys() {
@@ -91,7 +92,7 @@ impl Scheduler {
             then,
             &convert::submission(submission, after, self.nodes.barriers(submission.uid)),
         )?;
-        let (first, last) = submission.tasks.clone().into_inner();
+        let last = *submission.tasks.end();
         for start in submission.tasks.clone().step_by(CHUNK as usize) {
             let course = self.store.course(start..=last.min(start + u64::from(CHUNK) - 1))?;
             let mut ended: Vec<_> =
@@ -109,13 +110,10 @@ impl Scheduler {
             });
             ended.for_each(|jobs| self.engine.restore_ended(job_range(jobs)));
         }
-        let held = self.store.held(submission.id)?;
-        let mut offsets = held.iter();
-        while let Some(run) = offsets.next_range() {
-            let jobs = first + u64::from(*run.start())..=first + u64::from(*run.end());
-            self.engine.hold(then, job_range(jobs));
+        for jobs in conditions::runs(submission, &self.store.held(submission.id)?) {
+            self.engine.hold(then, jobs);
         }
-        Ok(())
+        Ok(self.bar(submission, then)?)
     }
 
     fn restore_attempts(

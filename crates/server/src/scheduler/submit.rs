@@ -19,12 +19,13 @@ use crate::convert::{self, job_range};
 const MOST_TASKS: u64 = 10_000_000;
 const MOST_DEPENDENCIES: usize = 10_000;
 const LARGEST_COMMAND: usize = 8 << 20;
+const LARGEST_NOTES: usize = 4096;
 /// The kernel could not even start a program in less.
 const LEAST_MEMORY: u64 = 1 << 20;
 
 /// A job that the policy takes, and that has yet to be checked against the cluster.
-struct Prepared {
-    record: records::Job,
+pub(super) struct Prepared {
+    pub(super) record: records::Job,
     command: records::Command,
     secrets: Secrets,
     after: Vec<JobRange>,
@@ -57,6 +58,7 @@ impl Scheduler {
             held.insert_range(0..submission.jobs.count);
             self.store.set_held(stored.id, &held)?;
         }
+        self.bar(&stored, now)?;
         let notice =
             self.engine.wait_for_maintenance(&submission.request).as_ref().map(explain::wait);
         Ok(Response::Submitted { id: stored.id, notice })
@@ -69,7 +71,7 @@ impl Scheduler {
         charged: Identity,
         job: NewJob,
     ) -> Result<impl FnOnce() -> Result<Why, Failure> + use<>, Fault> {
-        let hold = job.hold;
+        let hold = job.hold || !job.conditions.is_empty();
         let Prepared { record, after, .. } = self.prepare(caller, charged, job)?;
         let (stored, mut rehearsal) =
             (self.store.as_next(caller.credentials.uid, record)?, self.rehearsal());
@@ -82,7 +84,12 @@ impl Scheduler {
         })
     }
 
-    fn prepare(&self, caller: &Caller, charged: Identity, job: NewJob) -> Result<Prepared, Fault> {
+    pub(super) fn prepare(
+        &self,
+        caller: &Caller,
+        charged: Identity,
+        mut job: NewJob,
+    ) -> Result<Prepared, Fault> {
         self.check_writable()?;
         validate(&job).map_err(Failure::Invalid)?;
         if job.notify && self.settings.bulletins.is_none() {
@@ -96,6 +103,7 @@ impl Scheduler {
             caller.check_admin(policy, "submit with --as")?;
         }
         let (asked_queue, admin) = (job.queue.clone(), caller.is_admin(policy));
+        let conditions = std::mem::take(&mut job.conditions);
         let (mut record, command, secrets) = split(job, caller);
         (record.user, record.group) = (charged.user.clone(), charged.groups.first().cloned());
         record.submitted = self.clock.now().millis();
@@ -111,11 +119,7 @@ impl Scheduler {
         }
         complete(&mut record, policy)?;
         self.nodes.check_accepts(caller.credentials.uid)?;
-        for id in &record.after {
-            let missing =
-                || Failure::Invalid(format!("cannot run after job {id}: there is no such job"));
-            self.store.submission(*id)?.ok_or_else(missing)?;
-        }
+        record.conditions = self.read_conditions(conditions, &record)?;
         Ok(Prepared { after: self.unfinished(&record.after)?, record, command, secrets })
     }
 
@@ -192,10 +196,16 @@ pub(super) fn validate_record(job: &records::Job, queue: Option<&str>) -> Result
     job.gpu_model.iter().try_for_each(|model| name::check("GPU model", model))?;
     job.resources.keys().try_for_each(|resource| name::check_custom_resource(resource))?;
     label::constraint(&job.own_constraint)?;
+    job.only_nodes
+        .iter()
+        .chain(&job.except_nodes)
+        .try_for_each(|it| name::check("node name", it))?;
+    let noted: usize = job.notes.iter().map(|(key, value)| key.len() + value.len()).sum();
     let times = job.own_time_limit_ms.into_iter().chain(job.warning.map(|(_, lead_ms)| lead_ms));
     first_of([
         (job.millicpus == 0, "a job needs more than 0 CPUs"),
         (job.memory.is_some_and(|it| it < LEAST_MEMORY), "a memory limit must be at least 1MiB"),
+        (noted > LARGEST_NOTES, "a job's comment and other notes may be at most 4KiB together"),
         (job.nodes == 0, "a job needs at least 1 node"),
         (
             job.gpu_model.is_some() && job.gpus == 0,
@@ -216,7 +226,9 @@ pub(super) fn first_of<const N: usize>(faults: [(bool, &str); N]) -> Result<(), 
 /// The same, of what cannot be changed afterwards.
 fn validate(job: &NewJob) -> Result<(), String> {
     job.array.iter().try_for_each(validate_array)?;
-    validate_command(&job.command, job.output.as_ref())?;
+    [&job.output, &job.errors, &job.input]
+        .iter()
+        .try_for_each(|it| validate_command(&job.command, it.as_ref()))?;
     first_of([
         (job.warning.is_some_and(|it| !(1..32).contains(&it.signal)), "there is no such signal"),
         (job.after.len() > MOST_DEPENDENCIES, "a job may depend on at most 10000 others"),
@@ -285,6 +297,11 @@ fn split(job: NewJob, caller: &Caller) -> (records::Job, records::Command, Secre
         notify: job.notify,
         origin: caller.node().cloned(),
         warning: job.warning.map(|warning| (warning.signal, warning.lead_ms)),
+        audience: convert::stored_audience(job.warning.map(|it| it.audience).unwrap_or_default()),
+        only_nodes: job.only_nodes,
+        except_nodes: job.except_nodes,
+        notes: job.notes,
+        once: job.once,
         indexes: indexes.map(|run| (run.start, run.count, run.step)).collect(),
         throttle: job.array.as_ref().and_then(|array| array.throttle),
         after: BTreeSet::from_iter(job.after).into_iter().collect(),
@@ -300,6 +317,9 @@ fn split(job: NewJob, caller: &Caller) -> (records::Job, records::Command, Secre
         arguments: command.arguments,
         directory: command.directory,
         output: job.output,
+        errors: job.errors,
+        input: job.input,
+        append: job.append,
         umask: command.umask,
         open_files: command.open_files,
     };

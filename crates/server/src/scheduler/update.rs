@@ -46,6 +46,7 @@ impl Scheduler {
             JobRange { first: JobId(id), ..revised.jobs },
             &stored.job.user,
         );
+        self.conditions.look_again(id);
         self.loaded = None;
         self.engine
             .revise(self.clock.now(), &revised)
@@ -145,5 +146,8 @@ fn apply(revision: &Revision, job: &mut Job) {
     job.resources.retain(|_, count| *count > 0);
     if revision.drop_dependencies {
         job.after.clear();
+        job.conditions.clear();
     }
+    job.notes.extend(revision.notes.clone());
+    job.notes.retain(|_, text| !text.is_empty());
 }

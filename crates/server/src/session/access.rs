@@ -68,8 +68,8 @@ impl Session {
         !self.is_onlooker && check.await == Ok(Ok(()))
     }
 
-    /// The token or the node may have been revoked, or the user's job there may have ended.
-    pub(crate) async fn check_standing(&self) -> Result<(), Failure> {
+    /// Fails if the token or the node has been revoked, or the user's job there has ended.
+    pub async fn check_standing(&self) -> Result<(), Failure> {
         let caller = Arc::clone(&self.caller);
         caller.token.iter().try_for_each(|it| self.shared.keyring.find(&it.digest).map(drop))?;
         if caller.node().is_some() {

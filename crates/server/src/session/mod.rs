@@ -3,6 +3,7 @@
 mod access;
 mod doctor;
 mod figures;
+mod frameworks;
 mod steps;
 mod views;
 
@@ -113,6 +114,11 @@ impl Session {
             Request::List(listing) => self.list(listing).await,
             Request::Control(action, ids) => {
                 self.control(action, ids.into()).await.map(Response::Changed)
+            }
+            Request::Signal(id, signal, audience) => {
+                let count =
+                    scheduler.write(move |it| it.signal(&caller, id, signal, audience)).await?;
+                Ok(Response::Changed(vec![count]))
             }
             Request::Jobs { filter, from, most } => {
                 let viewer = self.viewer().await?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use apportion_api::administration::AuditRow;
 use apportion_api::node::{Answer, LogChunk, Question};
+use apportion_api::why::Blocker;
 use apportion_api::{
     Consumption, Failure, JobDetail, JobRow, Listing, Progress, Response, State, Tenure,
 };
@@ -41,7 +42,18 @@ impl Session {
             let state = if state == State::Pending { State::Running } else { state };
             Ok(move || rehearsal.why(&submission, jobs, (id, state)))
         });
-        Ok(Response::Why(Box::new(why.await?)))
+        let mut why = why.await?;
+        let job = JobId(why.job);
+        // The engine knows only that it is held.
+        if let Some((kind, text)) =
+            self.shared.scheduler.read(move |it| it.unmet_condition(job)).await?
+        {
+            why.blockers.retain(|it| it.kind != "held");
+            why.blockers.insert(0, Blocker { kind: kind.to_owned(), text });
+            why.changes = vec!["wait for that no longer".to_owned()];
+            why.options.push("--no-after".to_owned());
+        }
+        Ok(Response::Why(Box::new(why)))
     }
 
     pub(super) async fn show(&self, id: u64) -> Result<JobDetail, Failure> {
@@ -200,17 +212,21 @@ impl Session {
             let outage = it.outage();
             for row in rows.iter_mut().filter(|it| !it.state.has_ended()) {
                 // An array's last task stands for it.
-                let wait = it.engine.wait(JobId(row.id + row.tasks.map_or(0, Progress::total)));
+                let job = JobId(row.id + row.tasks.map_or(0, Progress::total));
+                let wait = it.engine.wait(job);
                 // With no answer, a job has moved on since the store was read.
                 let wait = wait.or((row.state == State::Pending).then_some(engine::Wait::Turn));
                 match wait
                     .filter(|_| row.tasks.map_or(row.state == State::Pending, |it| it.pending > 0))
                 {
                     Some(wait) => {
-                        let reason = outage.clone().unwrap_or_else(|| explain::wait(&wait));
+                        let (kind, reason) = it.unmet_condition(job).unwrap_or_else(|| {
+                            (explain::kind_of_wait(&wait), explain::wait(&wait))
+                        });
+                        let reason = outage.clone().unwrap_or(reason);
                         let before = row.reason.take().map(|it| format!("; last time, {it}"));
                         row.reason = Some(reason + &before.unwrap_or_default());
-                        row.wait = Some(explain::kind_of_wait(&wait).to_owned());
+                        row.wait = Some(kind.to_owned());
                     }
                     None => it.annotate(row),
                 }

@@ -92,6 +92,7 @@ async fn jobs(mut session: Asker, Query(it): Query<Filter>) -> Answer<Page<JobRo
         user: it.user,
         queue: it.queue,
         search: it.search,
+        alive_since_ms: None,
         id: it.array,
         whole_arrays: it.whole_arrays,
         newest_first: it.newest_first,
@@ -188,7 +189,7 @@ struct Control {
     ids: Vec<u64>,
 }
 
-/// Cancel, hold or release many jobs. Unless it is allowed for all, it is done to none.
+/// Cancel, hold, release or requeue many jobs. Unless it is allowed for all, it is done to none.
 #[utoipa::path(post, path = "/v1/job-actions", request_body = Control, responses((status = 200, body = Changed)))]
 async fn control(session: Asker, Body(Control { action, ids }): Body<Control>) -> Answer<Changed> {
     act(session, action, ids).await

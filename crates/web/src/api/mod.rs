@@ -9,7 +9,7 @@ mod paging;
 pub(crate) mod policy;
 mod quantity;
 pub(crate) mod report;
-mod submission;
+pub(crate) mod submission;
 mod tokens;
 
 use std::sync::Arc;

@@ -118,6 +118,7 @@ async fn exec(mut session: Asker, Path(job): Path<u64>, Body(it): Body<Exec>) ->
     let directory = it.directory.or(detail.private.map(|it| it.directory)).or(Some("/".to_owned()));
     let new = NewStep {
         command: command_of(&session, it.command, directory, it.environment)?,
+        gpus: None,
         terminal: None,
     };
     let attempt = AttemptId { job, number: detail.row.attempts };

@@ -69,7 +69,7 @@ struct Submission {
 }
 
 /// A command in the surroundings that a login would give the caller.
-pub(super) fn command_of(
+pub(crate) fn command_of(
     session: &Session,
     arguments: Vec<String>,
     directory: Option<String>,
@@ -139,7 +139,6 @@ impl Submission {
             time_limit_ms: quantity::milliseconds("time", self.time)?,
             priority: self.priority,
             protect: self.protect,
-            terminal: None,
             notify: self.notify,
             hold: self.hold,
             warning: self
@@ -150,6 +149,7 @@ impl Submission {
             after: self.after,
             output: self.output.map(|it| it.into_bytes().into()),
             command: Command { script: self.script.map(|it| it.into_bytes().into()), ..command },
+            ..NewJob::default()
         }))
     }
 }
@@ -230,6 +230,7 @@ async fn update(mut session: Asker, Path(id): Path<u64>, Body(it): Body<Update>)
         priority: it.priority,
         protect: it.protect,
         throttle: it.throttle,
+        notes: BTreeMap::new(),
         drop_dependencies: it.no_after,
     };
     if revision == Revision::default() {

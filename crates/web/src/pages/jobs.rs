@@ -43,6 +43,7 @@ pub(super) async fn page(mut session: Asker, Query(choice): Query<Choice>) -> Pa
         user: stated(&choice.user),
         queue: stated(&choice.queue),
         search: stated(&choice.search),
+        alive_since_ms: None,
         id: choice.array,
         whole_arrays: true,
         newest_first: choice.array.is_none(),

@@ -47,11 +47,6 @@ fn matches(node: &NodeStatus, word: &str) -> bool {
     texts.map(|it| it.to_lowercase()).any(|it| it.contains(word))
 }
 
-/// So that `node9` comes before `node10`.
-fn natural(name: &str) -> (String, usize, String) {
-    (name.trim_end_matches(|it: char| it.is_ascii_digit()).to_owned(), name.len(), name.to_owned())
-}
-
 async fn make_map(session: &mut Session, Choice { search, from }: Choice) -> Page {
     let palette = Palette::new(&ask!(session, Request::Overview, Response::Overview(it) => *it));
     let all = ask!(session, Request::List(Listing::Nodes), Response::Nodes(rows) => rows);
@@ -60,7 +55,7 @@ async fn make_map(session: &mut Session, Choice { search, from }: Choice) -> Pag
         .iter()
         .filter(|node| words.split_whitespace().all(|it| matches(node, it)))
         .collect_vec();
-    nodes.sort_by_cached_key(|it| natural(&it.name));
+    nodes.sort_by_cached_key(|it| node::natural(&it.name));
     let to = |search: &str, from| link("/nodes", Choice { search: search.to_owned(), from });
     let states =
         NodeState::ALL.map(|state| (state, all.iter().filter(|it| it.state == state).count()));

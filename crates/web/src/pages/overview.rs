@@ -71,7 +71,7 @@ async fn longest_waiting(session: &mut Session, count: u64) -> Result<Vec<JobRow
         let (rows, next) = ask!(session, request, Response::Jobs { rows, next } => (rows, next));
         found.extend(
             rows.into_iter()
-                .filter(|it| !matches!(it.wait.as_deref(), Some("held" | "dependency"))),
+                .filter(|it| !matches!(it.wait.as_deref(), Some("held" | "dependency" | "begin"))),
         );
         from = next;
     }

@@ -1,0 +1,187 @@
+//! Slurm's commands, which this binary is when it is called by one of their names.
+//!
+//! Programs parse what these print, errors included, so the words and the exit statuses are Slurm's.
+
+mod accounts;
+mod allocation;
+mod cluster;
+mod columns;
+mod environment;
+mod fields;
+mod hosts;
+mod options;
+mod plan;
+mod sacct;
+mod sbatch;
+mod scancel;
+mod scontrol;
+mod selection;
+mod sinfo;
+mod slots;
+mod squeue;
+mod srun;
+mod values;
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use apportion_api::{ClientError, Failure, folder};
+use apportion_notation::policy::Orders;
+use clap::Subcommand;
+use itertools::Itertools;
+
+use self::options::Options;
+pub(crate) use self::sbatch::Directives;
+use crate::connection::Connection;
+use crate::table::say;
+
+/// The release whose behaviour is followed. Open MPI chooses its options by it.
+const VERSION: &str = "slurm 22.05.8";
+const CLUSTER: &str = "apportion";
+const NO_CONTACT: &str = "Unable to contact slurm controller (connect failure)";
+/// Long enough for a restart, and shorter than any client waits for a command.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+struct Command {
+    name: &'static str,
+    /// As [`Options::parse`] takes them.
+    options: &'static [&'static str],
+    /// Whatever follows its first operand is that operand's.
+    runs_program: bool,
+    /// For a mistake in its options.
+    usage_status: u8,
+    /// What it says before [`NO_CONTACT`], and its status then.
+    outage: (&'static str, u8),
+    run: fn(&Options, Orders) -> Result<u8>,
+}
+
+const COMMANDS: [Command; 10] = [
+    sbatch::COMMAND,
+    srun::COMMAND,
+    allocation::COMMAND,
+    squeue::COMMAND,
+    scancel::COMMAND,
+    sacct::COMMAND,
+    sinfo::COMMAND,
+    scontrol::COMMAND,
+    accounts::SSHARE,
+    accounts::SACCTMGR,
+];
+
+/// An error that is printed just as it is, and the status that goes with it.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+struct Verbatim(u8, String);
+
+/// A mistake in how a command was called.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Misuse(String);
+
+/// `None` unless `program` is one of Slurm's.
+pub(crate) fn main(
+    program: &OsStr,
+    arguments: impl Iterator<Item = OsString>,
+    orders: Orders,
+) -> Option<ExitCode> {
+    let command =
+        COMMANDS.iter().find(|it| Path::new(program).file_name() == Some(it.name.as_ref()))?;
+    let name = command.name;
+    let error = match run(command, arguments.collect(), orders) {
+        Ok(status) => return Some(status.into()),
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) =>
+        {
+            return Some(ExitCode::from(128 + 13));
+        }
+        Err(error) => error,
+    };
+    let (status, text) = match error.downcast::<Verbatim>() {
+        Ok(Verbatim(status, text)) => (status, text),
+        Err(error) if is_outage(&error) => {
+            (command.outage.1, format!("{}{NO_CONTACT}", command.outage.0))
+        }
+        Err(error) => {
+            let status = if error.is::<Misuse>() { command.usage_status } else { 1 };
+            (
+                status,
+                format!("{error:#}").lines().map(|it| format!("{name}: error: {it}")).join("\n"),
+            )
+        }
+    };
+    say(&text);
+    Some(status.into())
+}
+
+fn run(command: &Command, arguments: Vec<OsString>, orders: Orders) -> Result<u8> {
+    let options = Options::parse(command, arguments, None)?;
+    if options.has("version") {
+        writeln!(io::stdout(), "{VERSION}")?;
+    } else if options.has("help") || options.has("usage") {
+        writeln!(io::stdout(), "{}", options::help(command))?;
+    } else {
+        return (command.run)(&options, orders);
+    }
+    Ok(0)
+}
+
+fn is_outage(error: &anyhow::Error) -> bool {
+    match error.downcast_ref() {
+        Some(ClientError::Failure(failure)) => matches!(failure, Failure::Unreachable(_)),
+        other => other.is_some(),
+    }
+}
+
+fn connect() -> Result<Connection> {
+    let (dir, start) = (
+        std::env::var_os("APPORTION_DIR").filter(|it| !it.is_empty()).map(PathBuf::from),
+        Instant::now(),
+    );
+    loop {
+        let opened = Connection::open(dir.as_deref());
+        let was_there = || {
+            let folder = dir.clone().unwrap_or_else(folder::nearest);
+            folder::is_a_servers(&folder) || folder::is_a_nodes(&folder)
+        };
+        if opened.is_ok() || start.elapsed() > PATIENCE || !was_there() {
+            return opened;
+        }
+        std::thread::sleep(PATIENCE / 30);
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Slurm {
+    /// Link sbatch, srun, squeue and the rest to this program, in a folder to put on your PATH
+    Install {
+        /// It is made if need be
+        folder: PathBuf,
+    },
+}
+
+pub(crate) fn install(Slurm::Install { folder }: Slurm) -> Result<()> {
+    let (binary, shown) = (std::env::current_exe()?, folder.display());
+    std::fs::create_dir_all(&folder).with_context(|| format!("cannot make {shown}"))?;
+    let links = COMMANDS.map(|it| folder.join(it.name));
+    for link in links.iter().filter(|it| it.symlink_metadata().is_ok()) {
+        let is_ours = link.read_link().is_ok_and(|it| it.file_name() == binary.file_name());
+        ensure!(
+            is_ours,
+            "{} is something else, and is left alone; choose another folder",
+            link.display()
+        );
+    }
+    for link in links {
+        let _ = std::fs::remove_file(&link);
+        std::os::unix::fs::symlink(&binary, &link)
+            .with_context(|| format!("cannot make {}", link.display()))?;
+    }
+    say(&format!("put {shown} first on your PATH; jobs need it at the same path on every node"));
+    Ok(())
+}

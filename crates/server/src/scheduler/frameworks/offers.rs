@@ -1,0 +1,365 @@
+//! Offers. To the engine a framework's demand is waiting jobs of one CPU each, which are stored
+//! nowhere: its units. Those that start on one node are an offer, so offers come in fair order.
+//!
+//! Nobody knows how much a framework wants, so it asks for a node's worth more, or as much again as
+//! it has. Only one that took its last offer may reclaim, or an idle one would evict for nothing.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use apportion_engine::{
+    Effect, JobId, JobRange, MILLICPUS_PER_CPU, NodeId, Outcome, Part, Submission, Time, names,
+};
+use apportion_store::records;
+use itertools::Itertools;
+
+use super::{Frameworks, random_id};
+use crate::convert;
+use crate::framework::{Notice, Offer, Room};
+use crate::scheduler::Scheduler;
+
+/// No job will ever have such an id.
+const FIRST_UNIT: u64 = 1 << 62;
+/// Units that start within this long of each other are in one offer.
+const GATHERING: Duration = Duration::from_millis(20);
+/// An offer is rescinded after this long if other work waits, and otherwise after the longer time.
+const SHORT_LEASE: Duration = Duration::from_secs(2);
+const LONG_LEASE: Duration = Duration::from_secs(60);
+/// How long a framework gets no offers after it has let one run out.
+const REST: Duration = Duration::from_secs(5);
+/// Part of a node is refused no longer, since more of it may come free.
+const LONGEST_PART_REFUSAL: Duration = Duration::from_secs(60);
+const NEVER_RECLAIM: Duration = Duration::from_millis(convert::LONGEST_MS);
+
+#[derive(Debug, Default)]
+pub(super) struct Units {
+    count: u64,
+    /// By the first of each run that has units still to start: its framework, and how many.
+    waiting: BTreeMap<JobId, (String, u32)>,
+    /// Those that have started, and are in no offer yet.
+    fresh: Vec<(String, JobId, Part)>,
+    evicted: Vec<JobId>,
+}
+
+/// What a framework wants, and has been offered.
+#[derive(Debug, Default)]
+pub(super) struct Appetite {
+    is_suppressed: bool,
+    /// Since when it has taken what it was offered.
+    eager_since: Option<Time>,
+    rests_until: Time,
+    /// Until when it wants nothing of each node.
+    refusals: BTreeMap<String, Time>,
+    /// Its units that wait, and on what terms.
+    bids: (Vec<JobRange>, Option<Terms>),
+    offers: BTreeMap<String, Lease>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Terms {
+    /// Units without a GPU and with one, those that are offered included.
+    counts: [u32; 2],
+    eager_since: Option<Time>,
+    refused: Vec<String>,
+    offers: Vec<String>,
+}
+
+#[derive(Debug)]
+struct Lease {
+    node: NodeId,
+    units: Vec<(JobId, Part)>,
+    made: Time,
+}
+
+/// Offers that have been given up, and whose room is free for the moment.
+pub(super) struct Taken {
+    pub(super) node: NodeId,
+    pub(super) room: Room,
+    pub(super) gpus: Vec<u32>,
+}
+
+impl Units {
+    pub(super) fn forget(&mut self) {
+        *self = Self { count: self.count, ..Self::default() };
+    }
+
+    /// Returns their framework.
+    fn count_off(&mut self, unit: JobId, count: u32) -> Option<String> {
+        let (&first, (framework, left)) = self.waiting.range_mut(..=unit).next_back()?;
+        *left -= count;
+        let framework = framework.clone();
+        if *left == 0 {
+            self.waiting.remove(&first);
+        }
+        Some(framework)
+    }
+}
+
+impl Appetite {
+    pub(super) fn renew(&mut self, now: Time, is_suppressed: bool) {
+        (self.is_suppressed, self.rests_until) = (is_suppressed, Time::ZERO);
+        self.eager_since.get_or_insert(now);
+        self.refusals.clear();
+    }
+
+    /// Returns the ids of its offers.
+    pub(super) fn forget(&mut self) -> Vec<String> {
+        self.bids = Default::default();
+        std::mem::take(&mut self.offers).into_keys().collect()
+    }
+
+    /// More of the node is free than it refused.
+    pub(super) fn reconsider(&mut self, node: &str) {
+        self.refusals.remove(node);
+    }
+}
+
+impl Frameworks {
+    /// Keeps the effects that are of units, and gives back any other.
+    pub(in crate::scheduler) fn intercept(&mut self, effect: Effect, now: Time) -> Option<Effect> {
+        match effect {
+            Effect::Start { job, mut parts } if job.0 >= FIRST_UNIT => {
+                let framework = self.units.count_off(job, 1).expect("the unit was waiting");
+                self.units.fresh.push((framework, job, parts.remove(0)));
+                self.wake_at(now + GATHERING);
+            }
+            Effect::Evict(it) if it.job.0 >= FIRST_UNIT => {
+                self.units.evicted.push(it.job);
+                self.wake_at(now);
+            }
+            other => return Some(other),
+        }
+        None
+    }
+}
+
+impl Scheduler {
+    fn room_of<'a>(&self, units: impl Iterator<Item = &'a (JobId, Part)>) -> Room {
+        units.fold(Room::default(), |room, (_, part)| Room {
+            millicpus: room.millicpus + self.engine.amount(&part.amounts, names::CPU),
+            memory: room.memory + self.engine.amount(&part.amounts, names::MEMORY),
+            gpus: room.gpus + part.gpus.len() as u64,
+        })
+    }
+
+    fn free(&mut self, units: &[(JobId, Part)]) {
+        units
+            .iter()
+            .for_each(|(unit, _)| self.engine.finish(self.clock.now(), *unit, Outcome::Succeeded));
+    }
+
+    pub(super) fn make_offers(&mut self) {
+        let fresh = std::mem::take(&mut self.frameworks.units.fresh).into_iter();
+        let mut groups = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+        fresh.for_each(|(id, unit, part)| {
+            groups.entry(id).or_default().entry(part.node).or_default().push((unit, part))
+        });
+        for (id, nodes) in groups {
+            let is_wanted = self
+                .frameworks
+                .by_id
+                .get(&id)
+                .is_some_and(|it| it.stream.is_some() && !it.appetite.is_suppressed);
+            if !is_wanted {
+                nodes.values().for_each(|units| self.free(units));
+                continue;
+            }
+            let mut offers = Vec::new();
+            for (node, units) in nodes {
+                let record = &self.nodes[self.nodes.by_id[&node]].record;
+                let (labels, room) =
+                    (record.labels.iter().cloned().collect(), self.room_of(units.iter()));
+                let offer = Offer { id: random_id(), node: record.name.clone(), labels, room };
+                self.frameworks
+                    .get(&id)
+                    .appetite
+                    .offers
+                    .insert(offer.id.clone(), Lease { node, units, made: self.clock.now() });
+                offers.push(offer);
+            }
+            self.frameworks.tell(&id, Notice::Offers(offers));
+        }
+        let evicted = std::mem::take(&mut self.frameworks.units.evicted);
+        for id in
+            self.frameworks.by_id.keys().filter(|_| !evicted.is_empty()).cloned().collect_vec()
+        {
+            self.rescind(&id, |_, lease| lease.units.iter().any(|it| evicted.contains(&it.0)));
+        }
+    }
+
+    /// Returns whether there were any such.
+    fn rescind(&mut self, id: &str, is_over: impl Fn(&Self, &Lease) -> bool) -> bool {
+        let offers = &self.frameworks.by_id[id].appetite.offers;
+        let over =
+            offers.iter().filter(|it| is_over(self, it.1)).map(|it| it.0.clone()).collect_vec();
+        for offer in &over {
+            let lease =
+                self.frameworks.get(id).appetite.offers.remove(offer).expect("it was just listed");
+            self.free(&lease.units);
+            self.frameworks.tell(id, Notice::Rescind(offer.clone()));
+        }
+        !over.is_empty()
+    }
+
+    pub(super) fn withdraw_offers(&mut self, id: &str) {
+        self.rescind(id, |_, _| true);
+        self.retract_bids(id);
+    }
+
+    /// Units that have claimed room stay, since others are already being evicted for them.
+    fn retract_bids(&mut self, id: &str) {
+        for units in std::mem::take(&mut self.frameworks.get(id).appetite.bids).0 {
+            match self.engine.retract(self.clock.now(), units) {
+                0 => {}
+                count => drop(self.frameworks.units.count_off(units.first, count)),
+            }
+        }
+    }
+
+    fn is_open(&self, node: NodeId) -> bool {
+        self.nodes.by_id.get(&node).is_some_and(|&key| self.nodes[key].is_open)
+    }
+
+    pub(super) fn tend_offers(&mut self, id: &str) {
+        let now = self.clock.now();
+        self.rescind(id, |it, lease| !it.is_open(lease.node));
+        if !self.frameworks.by_id[id].appetite.offers.is_empty() {
+            let mut others = self
+                .frameworks
+                .by_id
+                .values()
+                .filter(|it| it.record.id != id && it.stream.is_some());
+            let is_wanted = others
+                .any(|it| it.appetite.eager_since.is_some() && !it.appetite.is_suppressed)
+                || self.engine.any_waits_below(JobId(FIRST_UNIT));
+            if self.rescind(id, |_, lease| {
+                lease.made + if is_wanted { SHORT_LEASE } else { LONG_LEASE } <= now
+            }) {
+                let appetite = &mut self.frameworks.get(id).appetite;
+                (appetite.eager_since, appetite.rests_until) = (None, now + REST);
+            }
+        }
+        self.bid(id);
+        // That also finds new nodes, and the ends of its refusals.
+        self.frameworks.wake_at(now + SHORT_LEASE / 4);
+    }
+
+    fn terms(&mut self, id: &str) -> Terms {
+        let now = self.clock.now();
+        self.frameworks.get(id).appetite.refusals.retain(|_, until| *until > now);
+        let framework = &self.frameworks.by_id[id];
+        let running = || framework.tasks.values().filter_map(|it| self.running.get(&it.job));
+        let held = [
+            running().map(|it| it.millicpus).sum::<u64>() / MILLICPUS_PER_CPU,
+            running().map(|it| it.record.nodes[0].1.len() as u64).sum(),
+        ];
+        let largest = self.engine.largest_node();
+        let largest = [
+            largest[names::CPU] / MILLICPUS_PER_CPU,
+            largest[names::GPU] * u64::from(framework.record.wants_gpus),
+        ];
+        let Appetite { is_suppressed, eager_since, rests_until, ref refusals, ref offers, .. } =
+            framework.appetite;
+        let count = |kind: usize| match eager_since {
+            _ if is_suppressed || rests_until > now || largest[kind] == 0 => 0,
+            Some(_) => largest[kind].max(held[kind]) as u32,
+            None => largest[kind] as u32,
+        };
+        Terms {
+            counts: [0, 1].map(count),
+            eager_since,
+            refused: refusals.keys().cloned().collect(),
+            offers: offers.keys().cloned().collect(),
+        }
+    }
+
+    fn bid(&mut self, id: &str) {
+        let (terms, now) = (self.terms(id), self.clock.now());
+        let (runs, former) = &self.frameworks.by_id[id].appetite.bids;
+        let is_spent = runs.iter().any(|it| !self.frameworks.units.waiting.contains_key(&it.first));
+        if former.as_ref() == Some(&terms) && !is_spent {
+            return;
+        }
+        self.retract_bids(id);
+        let (framework, mut runs) = (&self.frameworks.by_id[id], Vec::new());
+        let claimed: u32 =
+            self.frameworks.units.waiting.values().filter(|it| it.0 == id).map(|it| it.1).sum();
+        let offered = framework
+            .appetite
+            .offers
+            .values()
+            .flat_map(|it| &it.units)
+            .counts_by(|it| it.1.gpus.len());
+        for (gpus, count) in terms.counts.into_iter().enumerate() {
+            let count =
+                count.saturating_sub(claimed + offered.get(&gpus).map_or(0, |&it| it as u32));
+            if count == 0 {
+                continue;
+            }
+            let job = records::Job {
+                gpus: gpus as u64,
+                except_nodes: terms.refused.iter().cloned().collect(),
+                ..framework.record.model.clone()
+            };
+            let mut request = convert::request(&job);
+            request.constraint.0.extend(self.nodes.barriers(framework.record.uid).0);
+            let units = JobRange { first: JobId(FIRST_UNIT + self.frameworks.units.count), count };
+            let since = terms.eager_since.unwrap_or(now + NEVER_RECLAIM);
+            if self
+                .engine
+                .submit(now, &Submission::new(units, convert::owner(&job), request, since))
+                .is_ok()
+            {
+                self.frameworks.units.count += u64::from(count);
+                self.frameworks.units.waiting.insert(units.first, (id.to_owned(), count));
+                runs.push(units);
+            }
+        }
+        self.frameworks.get(id).appetite.bids = (runs, Some(terms));
+    }
+
+    /// Gives up those of the offers that stand. Unless all do, and are of one node, none can be used.
+    pub(super) fn take_offers(&mut self, id: &str, offers: &[String]) -> (Vec<Taken>, bool) {
+        let appetite = &mut self.frameworks.get(id).appetite;
+        let leases = offers.iter().filter_map(|it| appetite.offers.remove(it)).collect_vec();
+        let is_whole =
+            leases.len() == offers.len() && leases.iter().all(|it| self.is_open(it.node));
+        let mut by_node = BTreeMap::<_, Vec<_>>::new();
+        leases.into_iter().for_each(|it| by_node.entry(it.node).or_default().extend(it.units));
+        let take = |(node, units): (NodeId, Vec<(JobId, Part)>)| {
+            self.free(&units);
+            Taken {
+                node,
+                room: self.room_of(units.iter()),
+                gpus: units.into_iter().flat_map(|it| it.1.gpus).collect(),
+            }
+        };
+        let taken = by_node.into_iter().map(take).collect_vec();
+        let is_usable = is_whole && taken.len() == 1;
+        (taken, is_usable)
+    }
+
+    /// `left` is what it did not use.
+    pub(super) fn note_answer(
+        &mut self,
+        id: &str,
+        left: &Taken,
+        has_launched: bool,
+        refusal: Duration,
+    ) {
+        let (now, node) = (
+            self.clock.now(),
+            self.nodes.by_id.get(&left.node).map(|&key| &self.nodes[key].record),
+        );
+        let appetite = &mut self.frameworks.get(id).appetite;
+        appetite.eager_since = has_launched.then(|| appetite.eager_since.unwrap_or(now));
+        if let Some(node) = node.filter(|_| left.room.millicpus >= MILLICPUS_PER_CPU) {
+            let is_whole = node
+                .capacity
+                .get(names::CPU)
+                .is_some_and(|&it| it < left.room.millicpus + MILLICPUS_PER_CPU);
+            let refusal = if is_whole { refusal } else { refusal.min(LONGEST_PART_REFUSAL) };
+            appetite.refusals.insert(node.name.clone(), now + refusal);
+        }
+    }
+}
