@@ -15,7 +15,7 @@ use crate::connection::Connection;
 #[derive(Clone, Debug)]
 pub(super) struct JobName {
     pub(super) id: u64,
-    indexes: Option<Array>,
+    pub(super) indexes: Option<Array>,
     text: String,
 }
 

@@ -135,7 +135,8 @@ fn squeue(options: &Options, _: Orders) -> Result<u8> {
         selection.states = if forecasts { vec!["PENDING"] } else { vec!["PENDING", "RUNNING"] };
     }
     selection.alive_since = selection.jobs.is_empty().then(lately);
-    let (order, folds) = (options.get("sort"), !options.has("array"));
+    let folds = !options.has("array") && selection.jobs.iter().all(|it| it.indexes.is_none());
+    let order = options.get("sort");
     options.accept(&["all", "local", "hide", "only-job-state"]);
     options.finish("iterate json licenses reservation steps yaml")?;
 

@@ -19,6 +19,7 @@ mod restore;
 mod sharing;
 #[path = "../site/mod.rs"]
 mod site;
+mod slurm;
 mod steps;
 mod tokens;
 mod top;

@@ -1,0 +1,117 @@
+//! What Slurm's commands do beyond what a recording of Slurm can show: restarts, several nodes, and
+//! `apportion submit`.
+
+use std::process::Command;
+
+use crate::site::{Ran, Site, UNTIL_GO, eventually, run};
+
+fn slurm(site: &Site, script: &str) -> Ran {
+    run(&mut with_slurm(site, script))
+}
+
+fn with_slurm(site: &Site, script: &str) -> Command {
+    if !site.work.join("bin").exists() {
+        site.run("slurm install bin").ok();
+    }
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("PATH=$PWD/bin:$PATH; {script}")]);
+    shell.current_dir(&site.work).env("APPORTION_DIR", &site.state);
+    shell
+}
+
+fn sbatch(site: &Site, options: &str, script: &str) -> u64 {
+    slurm(site, &format!("sbatch --parsable {options} --wrap '{script}'")).id()
+}
+
+#[test]
+fn every_kind_of_dependency_lasts_through_a_restart() {
+    let mut site = Site::up("--cpus 4", "");
+    let fails = sbatch(&site, "-J same", &format!("{UNTIL_GO}; exit 1"));
+    let array = sbatch(&site, "-a 1-2", &format!("{UNTIL_GO}; [ $SLURM_ARRAY_TASK_ID = 1 ]"));
+    let held = sbatch(&site, "-H", "true");
+    let cases = [
+        (format!("-d afterok:{fails}"), "cancelled"),
+        (format!("-d afterany:{fails}"), "succeeded"),
+        (format!("-d afternotok:{fails}"), "succeeded"),
+        (format!("-d afterok:{fails}?afternotok:{fails}"), "succeeded"),
+        (format!("-d after:{held}"), "succeeded"),
+        ("-d singleton -J same".to_owned(), "succeeded"),
+    ];
+    let jobs = cases.map(|(options, state)| (sbatch(&site, &options, "true"), state));
+    let pairs = sbatch(&site, &format!("-a 1-2 -d aftercorr:{array}"), "true");
+    let later = sbatch(&site, "--begin now+1hour", "true");
+    site.crash_and_restart("up");
+    site.await_server();
+    site.run("run -- true").ok();
+    for job in jobs.iter().map(|it| it.0).chain([pairs + 1, pairs + 2]) {
+        assert_eq!(site.job(job)["state"], "pending");
+    }
+    site.write("go", "");
+    site.run(&format!("release {held}")).ok();
+    for (job, state) in jobs.into_iter().chain([(pairs + 1, "succeeded"), (pairs + 2, "cancelled")])
+    {
+        assert_eq!(site.ended(job)["state"], state, "job {job}");
+    }
+    assert_eq!(slurm(&site, &format!("squeue -hj {later} -o %r")).ok(), "BeginTime\n");
+}
+
+#[test]
+fn a_job_that_is_requeued_runs_again_under_its_id() {
+    let site = Site::up("--cpus 1", "");
+    let script = format!("echo $SLURM_JOB_ID ${{SLURM_RESTART_COUNT:-0}} >> runs; {UNTIL_GO}");
+    let job = sbatch(&site, "", &script);
+    site.await_line("runs");
+    site.run(&format!("requeue {job}")).ok();
+    eventually("it ran again", || site.read("runs") == format!("{job} 0\n{job} 1\n"));
+}
+
+#[test]
+fn submit_reads_directives_beneath_its_own_options() {
+    let site = Site::up("--cpus 4 --memory 4GiB", "");
+    let script = "#!/bin/sh\n#SBATCH -J named -c 2\n\n#SBATCH --mem=1G --time=5\necho $SLURM_JOB_NAME\n#SBATCH -c 4\n";
+    site.write("job.sh", script);
+    let id = site.run("submit --memory 2GiB job.sh").id();
+    let job = site.ended(id);
+    assert_eq!((&job["cpus"], &job["memory"]), (&2.0.into(), &(2_u64 << 30).into()));
+    assert_eq!(job["time_limit_s"], 300.0);
+    assert_eq!(site.read(format!("apportion-{id}.out")), "named\n");
+    site.write("job.sh", "#!/bin/sh\n\n#SBATCH --time=soon\ntrue\n");
+    site.run("submit job.sh").refused("job.sh, line 3");
+}
+
+#[test]
+fn an_option_that_is_not_honoured_is_warned_of_or_refused() {
+    let site = Site::up("--cpus 1", "");
+    let warned = slurm(&site, "sbatch -H --tmp 10 --wrap true");
+    assert!(warned.code == 0 && warned.stderr.contains("--tmp"), "{warned:?}");
+    slurm(&site, "sbatch --reservation mine --wrap true").refused("--reservation");
+    assert_eq!(site.jobs("").len(), 1);
+}
+
+#[test]
+fn srun_has_tasks_on_each_node_that_all_get_its_input_and_signals() {
+    let mut site = Site::server("");
+    ["one", "two", "three"].into_iter().for_each(|node| site.join(node, "--cpus 2"));
+    let line = "echo in | srun -n4 -x three -l sh -c 'echo $SLURMD_NODENAME $(cat)' | sort";
+    assert_eq!(slurm(&site, line).ok(), "0: one in\n1: one in\n2: two in\n3: two in\n");
+    assert_eq!(slurm(&site, "srun -w three printenv SLURMD_NODENAME").ok(), "three\n");
+
+    let task = format!("trap \"echo heard; exit\" USR1; echo > ready$SLURM_PROCID; {UNTIL_GO}");
+    let mut srun = with_slurm(&site, &format!("exec srun -N2 sh -c '{task}' > said"));
+    let mut srun = srun.spawn().unwrap();
+    ["ready0", "ready1"].into_iter().for_each(|it| drop(site.await_line(it)));
+    crate::site::signal(srun.id(), nix::sys::signal::Signal::SIGUSR1);
+    eventually("both tasks heard", || site.read("said") == "heard\nheard\n");
+    srun.wait().unwrap();
+}
+
+#[test]
+fn steps_take_turns_at_their_jobs_cpus() {
+    let site = Site::up("--cpus 2", "");
+    let task =
+        "mkdir lock1 || mkdir lock2 || echo > crowded; sleep 0.3; rmdir lock2 || rmdir lock1";
+    site.write("task", format!("{task}; echo >> ran"));
+    slurm(&site, "sbatch -W -n2 --wrap 'for i in 1 2 3 4 5; do srun -n1 sh task & done; wait'")
+        .ok();
+    assert_eq!((site.read("ran").len(), site.read("crowded").len()), (5, 0));
+}

@@ -1,0 +1,246 @@
+"""Frameworks on the unmodified mesoshttp client, and bare calls for what that client cannot send or hear."""
+
+import json
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from conftest import PATIENCE_S, eventually
+
+PATH = "/api/v1/scheduler"
+POLICY = "reclaim = { after = '0s', grace = '1s' }\n[queue.lab]\nmembers = ['bob']\n[queue.other]\nmembers = ['jane']"
+EQUALS = "reclaim = { after = '0s', grace = '1s' }"
+
+
+def until_go(site):
+    return f"while [ ! -e {site.work}/go ] && [ -e {site.work} ]; do sleep 0.5; done"
+
+
+class Framework:
+    def __init__(self, site, user, name, **settings):
+        self.log = site.root / f"{name}-{len(list(site.root.iterdir()))}.events"
+        settings = {"url": site.url, "name": name, "count": 10**6, "command": until_go(site)} | settings
+        with open(self.log, "w") as log:
+            command = [sys.executable, Path(__file__).parent / "mesos/framework.py", json.dumps(settings)]
+            self.process = subprocess.Popen(command, stdout=log, env={"TOKEN": site.run("token create", user)})
+
+    def heard(self, key):
+        events = map(json.loads, self.log.read_text().split("\n")[:-1])
+        return [it for it in events if key in it]
+
+    def tasks(self, state):
+        return {it["task_id"]["value"] for it in self.heard("state") if it["state"] == state}
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def framework(site):
+    started = []
+
+    def start(*who, **settings):
+        started.append(Framework(site, *who, **settings))
+        return started[-1]
+
+    yield start
+    for it in started:
+        it.kill()
+
+
+def running(site):
+    return Counter((it["user"], it["app"]) for it in site.json("jobs") if it["state"] == "running")
+
+
+@pytest.mark.parametrize("bob_is_first", [False, True])
+def test_five_frameworks_of_bobs_get_as_much_as_janes_one(site, framework, bob_is_first):
+    site.up("--cpus 10 --memory 2GiB", EQUALS)
+    bobs = [framework("bob", "crawl")]
+    if bob_is_first:
+        eventually(lambda: running(site) == {("bob", "crawl"): 10})
+    bobs += [framework("bob", "crawl") for _ in range(4)]
+    apps = [("bob", it) for it in ("crawl", "crawl-2", "crawl-3", "crawl-4", "crawl-5")]
+    if bob_is_first:
+        eventually(lambda: running(site) == dict.fromkeys(apps, 2))
+    framework("jane", "train")
+    settled = dict.fromkeys(apps, 1) | {("jane", "train"): 5}
+    eventually(lambda: running(site) == settled)
+    jobs = eventually(lambda: (now := site.json("jobs")) and len(now) == 10 and running(site) == settled and now)
+    # Several leases go by, and nobody is evicted for one.
+    time.sleep(5)
+    assert [it["id"] for it in site.json("jobs")] == [it["id"] for it in jobs]
+    if bob_is_first:
+        assert {it["reason"] for it in bobs[0].heard("reason")} == {"REASON_CONTAINER_PREEMPTED"}
+
+
+def test_no_task_is_lost_when_the_framework_and_then_the_server_restart(site, framework):
+    site.up()
+    first = framework("bob", "crawl", count=3, failover=600, command=f"id -un >>{site.work}/ran; {until_go(site)}")
+    tasks = eventually(lambda: len(it := first.tasks("TASK_RUNNING")) == 3 and it)
+    first.kill()
+    second = framework("bob", "crawl", count=0, failover=600, id=first.heard("subscribed")[0]["subscribed"])
+    eventually(lambda: second.heard("subscribed"))
+    site.kill()
+    site.start("up", site.line)
+    eventually(lambda: len(second.heard("subscribed")) == 2)
+    assert running(site) == {("bob", "crawl"): 3}
+    (site.work / "go").touch()
+    eventually(lambda: second.tasks("TASK_FINISHED") == tasks)
+    assert (site.work / "ran").read_text() == "bob\n" * 3, "the client calls its user root"
+
+
+def test_tasks_end_with_a_framework_that_has_no_failover_timeout(site, framework):
+    site.up()
+    gone = framework("bob", "crawl", count=2)
+    eventually(lambda: len(gone.tasks("TASK_RUNNING")) == 2)
+    gone.kill()
+    eventually(lambda: site.json("jobs") == [])
+
+
+class Bare:
+    def __init__(self, site, user="bob", **info):
+        self.site, self.api = site, site.api(user)
+        call = {"type": "SUBSCRIBE", "novel": 1, "subscribe": {"framework_info": {"name": "bare", "user": ""} | info}}
+        self.response = self.api.post(PATH, json=call | {"framework_id": info.get("id")}, stream=True)
+        self.headers = {"Mesos-Stream-Id": self.response.headers["Mesos-Stream-Id"]}
+        self.unread, self.first = [], self.read()
+        self.id = self.first.get("subscribed", {}).get("framework_id")
+
+    def read(self):
+        length = b""
+        while not length.endswith(b"\n"):
+            length += self.response.raw.read(1) or pytest.fail("the stream ended")
+        return json.loads(self.response.raw.read(int(length)))
+
+    def hear(self, kind):
+        deadline = time.monotonic() + PATIENCE_S
+        while not (event := next((it for it in self.unread if it["type"] == kind), None)):
+            assert time.monotonic() < deadline, self.unread
+            self.unread.append(self.read())
+        self.unread.remove(event)
+        return event[kind.lower()]
+
+    def post(self, kind, **body):
+        call = {"type": kind, "framework_id": self.id, kind.lower(): body, "novel": [{}]}
+        return self.api.post(PATH, json=call, headers=self.headers)
+
+    def call(self, kind, **body):
+        response = self.post(kind, **body)
+        assert response.status_code == 202, response.text
+
+    def offer(self):
+        return self.hear("OFFERS")["offers"][0]
+
+    def launch(self, offer, *tasks):
+        def task(name, command, cpus=1):
+            resources = [{"name": "cpus", "scalar": {"value": cpus}}, {"name": "mem", "scalar": {"value": 32}}]
+            return {"name": name, "task_id": {"value": name}, "resources": resources, "command": {"value": command}}
+
+        launch = {"type": "LAUNCH", "launch": {"task_infos": [task(*it) for it in tasks]}}
+        self.call("ACCEPT", offer_ids=[offer["id"]], operations=[launch], filters={"refuse_seconds": 0})
+
+    def update(self):
+        status = self.hear("UPDATE")["status"]
+        if "uuid" in status:
+            self.call("ACKNOWLEDGE", task_id=status["task_id"], agent_id=status["agent_id"], uuid=status["uuid"])
+        return status["task_id"]["value"], status["state"], status.get("reason")
+
+
+def test_a_task_is_a_job_in_its_roles_queue_that_can_be_reconciled_and_killed(site):
+    bob = Bare(site.up(policy=POLICY), role="lab")
+    offer = bob.offer()
+    assert {it["name"]: it["scalar"]["value"] for it in offer["resources"]}["cpus"] == 4
+    bob.launch(offer, ("long", until_go(site)), ("huge", "true", 4))
+    assert bob.update() == ("huge", "TASK_ERROR", "REASON_TASK_INVALID")
+    assert bob.update() == ("long", "TASK_RUNNING", None)
+    assert [(it["name"], it["user"], it["queue"]) for it in site.json("jobs")] == [("long", "bob", "lab")]
+    bob.launch(offer, ("late", "true"))
+    assert bob.update() == ("late", "TASK_LOST", "REASON_INVALID_OFFERS")
+    bob.call("RECONCILE")
+    assert bob.update() == ("long", "TASK_RUNNING", "REASON_RECONCILIATION")
+    bob.call("RECONCILE", tasks=[{"task_id": {"value": "never"}}])
+    assert bob.update() == ("never", "TASK_LOST", "REASON_RECONCILIATION")
+    bob.call("KILL", task_id={"value": "long"})
+    assert bob.update() == ("long", "TASK_KILLED", None)
+    assert "lab" in Bare(site, "jane", role="lab").first["error"]["message"]
+
+
+def test_an_update_is_repeated_until_it_is_acknowledged(site):
+    bob = Bare(site.up(), failover_timeout=600)
+    bob.launch(bob.offer(), ("fails", f"{until_go(site)}; exit 3"))
+    unheard = bob.hear("UPDATE")["status"]
+    again = Bare(site, id=bob.id, failover_timeout=600)
+    assert bob.hear("ERROR") == {"message": "Framework failed over"}
+    assert again.hear("UPDATE")["status"]["uuid"] == unheard["uuid"]
+    assert again.update() == ("fails", "TASK_RUNNING", None)
+    (site.work / "go").touch()
+    assert again.update() == ("fails", "TASK_FAILED", None)
+
+
+def test_an_idle_framework_starves_nobody(site):
+    bob = Bare(site.up())
+    offer = bob.offer()
+    site.await_state(site.submit("--cpus 4", "true", "jane"), "succeeded")
+    assert bob.hear("RESCIND") == {"offer_id": offer["id"]}
+
+
+def test_a_refusal_and_suppression_hold_until_it_revives(site):
+    bob = Bare(site.up())
+    for quieten in ("DECLINE", "SUPPRESS"):
+        offer = bob.offer()
+        if quieten == "SUPPRESS":
+            bob.call("SUPPRESS")
+        bob.call("DECLINE", offer_ids=[offer["id"]], filters={"refuse_seconds": 600 * (quieten == "DECLINE")})
+        site.await_state(site.submit("--cpus 4", "sleep 1", "jane"), "succeeded")
+        bob.call("KILL", task_id={"value": "marker"})
+        bob.update()
+        assert {it["type"] for it in bob.unread} == {"HEARTBEAT"}
+        bob.call("REVIVE")
+    assert bob.offer()
+
+
+def test_reclaim_is_an_inverse_offer_and_then_a_kill(site):
+    bob = Bare(site.up("--cpus 2", EQUALS))
+    bob.launch(bob.offer(), ("a", until_go(site)), ("b", until_go(site)))
+    assert {bob.update()[1], bob.update()[1]} == {"TASK_RUNNING"}
+    janes = site.submit("", until_go(site), "jane")
+    assert bob.update()[1:] == ("TASK_KILLED", "REASON_CONTAINER_PREEMPTED")
+    [warning] = [it["inverse_offers"]["inverse_offers"][0] for it in bob.unread if it["type"] == "INVERSE_OFFERS"]
+    assert warning["resources"][0]["scalar"] == {"value": 1} and "start" in warning["unavailability"]
+    site.await_state(janes, "running")
+    bob.call("TEARDOWN")
+    eventually(lambda: [it["id"] for it in site.json("jobs")] == [janes])
+    assert Bare(site, id=bob.id).first["error"] == {"message": "Framework has been removed"}
+
+
+def test_a_malformed_call_gets_the_status_that_mesos_gives(site):
+    bob = Bare(site.up())
+    revive = {"type": "REVIVE", "framework_id": bob.id}
+    subscribe = {"type": "SUBSCRIBE", "subscribe": {"framework_info": {"name": "x", "user": ""}}}
+    as_json = {"Content-Type": "application/json"}
+    for status, api, options in [
+        (202, bob.api, {"json": revive, "headers": bob.headers}),
+        (401, site.api(None), {"json": revive, "headers": bob.headers}),
+        (403, site.api("bob", "--read-only"), {"json": revive, "headers": bob.headers}),
+        (400, site.api("jane"), {"json": revive, "headers": bob.headers}),
+        (400, bob.api, {"data": json.dumps(revive), "headers": bob.headers}),
+        (415, bob.api, {"data": "x", "headers": {"Content-Type": "text/plain"}}),
+        (400, bob.api, {"data": "{", "headers": as_json}),
+        (400, bob.api, {"json": {"framework_id": bob.id}, "headers": bob.headers}),
+        (400, bob.api, {"json": revive | {"type": "KILL"}, "headers": bob.headers}),
+        (400, bob.api, {"json": revive | {"framework_id": {"value": "other"}}, "headers": bob.headers}),
+        (400, bob.api, {"json": revive}),
+        (400, bob.api, {"json": revive, "headers": {"Mesos-Stream-Id": "other"}}),
+        (400, bob.api, {"json": subscribe, "headers": bob.headers}),
+        (406, bob.api, {"json": subscribe, "headers": {"Accept": "text/html"}}),
+    ]:
+        with api.post(PATH, stream=True, **options) as response:
+            assert response.status_code == status, options
+    assert bob.api.get(PATH).status_code == 405
+    with site.api("bob", "--read-only").post(PATH, json=subscribe) as refused:
+        assert '"ERROR"' in refused.text and "SUBSCRIBED" not in refused.text
