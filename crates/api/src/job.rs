@@ -226,3 +226,11 @@ pub struct Credentials {
     /// The supplementary groups.
     pub groups: Vec<u32>,
 }
+
+/// Ids from here up are of no job. They stand for room that a framework asks for.
+pub const FIRST_UNIT: u64 = 1 << 62;
+
+/// Whom a job was evicted for, in words.
+pub fn claimant_name(id: u64) -> String {
+    if id < FIRST_UNIT { format!("job {id}") } else { "a framework".to_owned() }
+}

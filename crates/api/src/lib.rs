@@ -22,7 +22,8 @@ pub mod why;
 
 pub use client::{Client, ClientError};
 pub use job::{
-    ALIASES, Array, Audience, Command, Condition, Credentials, IndexRun, NewJob, Revision, Warning,
+    ALIASES, Array, Audience, Command, Condition, Credentials, FIRST_UNIT, IndexRun, NewJob,
+    Revision, Warning, claimant_name,
 };
 pub use request::{
     Action, CycleAction, Failure, Hello, JobFilter, Listing, Request, Response, Role, Voucher,

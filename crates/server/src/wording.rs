@@ -23,10 +23,16 @@ fn stop(cause: &StopCause) -> String {
         StopCause::Requeued { by } => format!("requeued by {by}"),
         StopCause::Drained { by } => format!("evicted because {by} drained its node"),
         StopCause::Evicted { claimant, loan: false } => {
-            format!("evicted to return borrowed share to job {claimant}")
+            format!(
+                "evicted to return borrowed share to {}",
+                apportion_api::claimant_name(*claimant)
+            )
         }
         StopCause::Evicted { claimant, loan: true } => {
-            format!("evicted from room that was reserved for job {claimant}")
+            format!(
+                "evicted from room that was reserved for {}",
+                apportion_api::claimant_name(*claimant)
+            )
         }
     }
 }

@@ -50,7 +50,7 @@ pub(crate) fn cycle(mut connection: Connection, command: &Cycle) -> Result<()> {
                 writeln!(out, "start job {job} on {}", nodes.join(", "))?
             }
             PlanStep::Evict { job, claimant } => {
-                writeln!(out, "evict job {job} for job {claimant}")?
+                writeln!(out, "evict job {job} for {}", apportion_api::claimant_name(*claimant))?
             }
         }
     }

@@ -151,8 +151,15 @@ impl Job {
         self.command.extend(self.command.is_empty().then(attach::shell));
         let script = if after_dashes { None } else { script::capture(&mut self.command[0])? };
         let file = Path::new(&self.command[0]);
-        let head = script.clone().or_else(|| (!after_dashes).then(|| script::head(file)));
-        let directives = Directives::read(&file.to_string_lossy(), &head.unwrap_or_default())?;
+        let head = script.clone().or_else(|| file.is_file().then(|| script::head(file)));
+        let directives = match Directives::read(&file.to_string_lossy(), &head.unwrap_or_default())
+        {
+            Ok(Some(_)) | Err(_) if after_dashes => {
+                say("warning: after `--` a file is a command, and its #SBATCH lines are not read");
+                None
+            }
+            read => read?,
+        };
         let command = Command {
             script: script.map(Into::into),
             ..command_from_here(std::mem::take(&mut self.command))?

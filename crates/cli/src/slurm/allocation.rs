@@ -36,7 +36,8 @@ pub(super) const COMMAND: Command = Command {
     usage_status: 255,
     outage: ("salloc: error: Job submit/allocate failed: ", 1),
     run: |options, orders| {
-        salloc(options, orders).map_err(|it| plan::reword(it, "Job submit/allocate failed"))
+        salloc(options, orders)
+            .map_err(|it| plan::reword(it, "Job submit/allocate failed", options))
     },
 };
 const HOLDER: [&str; 3] = ["/bin/sh", "-c", "read code; exit ${code:-1}"];

@@ -33,6 +33,20 @@ pub(super) const OPTIONS: &str = "
 pub(super) const ESSENTIAL: &str = "bb bbf container export-file gid gpus-per-socket het-group mpi multi-prog nodefile reservation task-epilog task-prolog uid";
 const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 const BAD_DEPENDENCY: &str = "Job dependency problem";
+const NO_SUCH_NODES: &str = "Requested node configuration is not available";
+/// Words in a refusal of ours, the option that is then at fault, and what Slurm calls that.
+const KINDS: [(&str, &str, &str); 6] = [
+    ("cannot run after", "dependency", BAD_DEPENDENCY),
+    ("a dependency", "dependency", BAD_DEPENDENCY),
+    ("qos", "qos", "Invalid qos specification"),
+    (
+        " at most ",
+        "",
+        "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)",
+    ),
+    ("queue", "account", "Invalid account or account/partition combination specified"),
+    ("name ", "job-name", "Invalid job name specified"),
+];
 
 /// A refusal as Slurm words it: the cause on a line of its own, and then the kind.
 #[derive(Debug, thiserror::Error)]
@@ -47,25 +61,14 @@ pub(super) fn rejection(kind: &'static str, cause: Option<String>) -> anyhow::Er
 }
 
 /// `failed` is how the command says that it got no job.
-pub(super) fn reword(error: anyhow::Error, failed: &str) -> anyhow::Error {
+pub(super) fn reword(error: anyhow::Error, failed: &str, options: &Options) -> anyhow::Error {
     let Rejection { cause, kind } = match (error.downcast_ref::<Rejection>(), error.downcast_ref())
     {
         (Some(it), _) => Rejection { cause: it.cause.clone(), kind: it.kind },
         (_, Some(ClientError::Failure(Failure::Invalid(cause) | Failure::Forbidden(cause)))) => {
-            let kinds = [
-                ("cannot run after", BAD_DEPENDENCY),
-                ("qos", "Invalid qos specification"),
-                (
-                    " at most ",
-                    "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)",
-                ),
-                ("queue", "Invalid account or account/partition combination specified"),
-            ];
-            let kind = kinds.iter().find(|it| cause.contains(it.0));
-            Rejection {
-                cause: Some(cause.clone()),
-                kind: kind.map_or("Requested node configuration is not available", |it| it.1),
-            }
+            let kind = KINDS.iter().find(|it| cause.contains(it.0));
+            let (_, option, kind) = kind.unwrap_or(&("", "", NO_SUCH_NODES));
+            Rejection { cause: Some(options.place_of(option) + cause), kind }
         }
         _ => return error,
     };
@@ -92,6 +95,15 @@ impl Layout {
             tasks_per_node: options.count("ntasks-per-node")?.or(options.count("tasks-per-node")?),
             cpus_per_task: options.count("cpus-per-task")?,
         })
+    }
+
+    pub(super) fn check_spread(self, tasks: u64, nodes: u64) -> Result<()> {
+        let most = self.tasks_per_node.unwrap_or(u64::MAX);
+        ensure!(
+            tasks <= most.saturating_mul(nodes),
+            "--ntasks-per-node={most} leaves no room for {tasks} tasks"
+        );
+        Ok(())
     }
 }
 
@@ -191,6 +203,12 @@ impl Plan {
             hold: options.has("hold"),
             ..NewJob::default()
         };
+        if let Some(unknown) =
+            job.only_nodes.iter().find(|&name| cluster.nodes.iter().all(|it| it.name != *name))
+        {
+            let cause = format!("{}there is no node {unknown}", options.place_of("nodelist"));
+            return Err(rejection("Invalid node name specified", Some(cause)));
+        }
         let niceness = options
             .read("nice", |it| if it.is_empty() { Some(100) } else { it.parse::<i32>().ok() })?;
         job.priority = options
@@ -317,7 +335,10 @@ fn depend(job: &mut NewJob, options: &Options, connection: &mut Connection) -> R
             let ids = name.resolve(connection)?;
             ensure!(
                 !ids.is_empty(),
-                rejection(BAD_DEPENDENCY, Some(format!("there is no job {name}")))
+                rejection(
+                    BAD_DEPENDENCY,
+                    Some(format!("{}there is no job {name}", options.place_of("dependency")))
+                )
             );
             for id in ids {
                 conditions.push(match &*kind.to_lowercase() {
@@ -416,6 +437,7 @@ fn size(job: &mut NewJob, options: &Options, cluster: &Cluster) -> Result<Layout
                 .unwrap_or(least_nodes)
         }
     };
+    layout.check_spread(layout.tasks.unwrap_or(0), nodes)?;
     let mut part = part(nodes);
     options.take_for_granted("exclusive", &[""]);
     if options.peek("exclusive") == Some("") {

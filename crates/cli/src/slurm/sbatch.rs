@@ -29,7 +29,10 @@ pub(super) const COMMAND: Command = Command {
     runs_program: true,
     usage_status: 255,
     outage: ("sbatch: error: Batch job submission failed: ", 1),
-    run: |options, orders| sbatch(options.clone(), orders).map_err(|it| plan::reword(it, FAILED)),
+    run: |options, orders| {
+        let mut options = options.clone();
+        sbatch(&mut options, orders).map_err(|it| plan::reword(it, FAILED, &options))
+    },
 };
 const VARIABLES: &str = "ACCOUNT=account ARRAY_INX=array CONSTRAINT=constraint ERROR=error EXPORT=export GPUS=gpus
     GPUS_PER_NODE=gpus-per-node GRES=gres JOB_NAME=job-name MEM_PER_CPU=mem-per-cpu MEM_PER_NODE=mem OPEN_MODE=open-mode
@@ -170,8 +173,8 @@ fn script(options: &Options) -> Result<(String, Vec<u8>)> {
     Ok((name.into_owned(), bytes))
 }
 
-fn sbatch(mut options: Options, orders: Orders) -> Result<u8> {
-    let (name, script) = script(&options)?;
+fn sbatch(options: &mut Options, orders: Orders) -> Result<u8> {
+    let (name, script) = script(options)?;
     options.put_variables_beneath("SBATCH_", VARIABLES);
     let mut weakest = Directives::read(&name, &script)?
         .filter(|_| !options.has("wrap"))
@@ -187,7 +190,7 @@ fn sbatch(mut options: Options, orders: Orders) -> Result<u8> {
     let command =
         apportion_api::Command { script: Some(script.into()), ..command_from_here(arguments)? };
     let mut connection = connect()?;
-    let job = build(&options, &mut connection, orders, command, |job| {
+    let job = build(options, &mut connection, orders, command, |job| {
         let usual = if job.array.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         job.output.get_or_insert_with(|| usual.as_bytes().to_vec().into());
         job.notes.insert("batch".to_owned(), "1".to_owned());

@@ -133,6 +133,21 @@ fn update(words: &[&str], orders: Orders) -> Result<u8> {
         let mut note = |name: &str| revision.notes.insert(name.to_owned(), value.to_owned());
         match &*key {
             "name" | "jobname" => revision.name = Some(value.to_owned()),
+            "timelimit" if value.starts_with(['+', '-']) && value != "-1" => {
+                let change = values::time_limit(&value[1..]).ok_or_else(invalid)? as i64;
+                let mut limits = connection
+                    .rows(ids.clone())?
+                    .into_iter()
+                    .map(|it| it.time_limit_s.map(|it| (it.0 * 1000.0) as i64));
+                let limit = limits
+                    .all_equal_value()
+                    .ok()
+                    .flatten()
+                    .context("there is no one time limit to add to")?;
+                let limit = if value.starts_with('+') { limit + change } else { limit - change };
+                revision.time_limit_ms =
+                    Some(u64::try_from(limit).ok().filter(|&it| it > 0).ok_or_else(invalid)?);
+            }
             "timelimit" => {
                 revision.time_limit_ms = Some(values::time_limit(value).ok_or_else(invalid)?)
             }

@@ -25,7 +25,7 @@ use super::environment::{Environment, own_name, show_counts};
 use super::options::Options;
 use super::plan::{self, Gpus, Layout, spread};
 use super::slots::{self, Slots};
-use super::{Command, Verbatim, connect, sbatch, values};
+use super::{Command, Verbatim, cluster, connect, fields, sbatch, values};
 use crate::attach::{self, Lines, Step, print_as_it_is};
 use crate::commands::submit::command_from_here;
 use crate::connection::Connection;
@@ -43,7 +43,7 @@ pub(super) const COMMAND: Command = Command {
     runs_program: true,
     usage_status: 255,
     outage: ("srun: error: Unable to allocate resources: ", 1),
-    run: |options, orders| srun(options, orders).map_err(|it| plan::reword(it, "Unable to allocate resources")),
+    run: |options, orders| srun(options, orders).map_err(|it| plan::reword(it, "Unable to allocate resources", options)),
 };
 /// Each has a connection, of which a user may have only so many.
 const MOST_TASKS: u64 = 1000;
@@ -133,19 +133,7 @@ fn srun(options: &Options, orders: Orders) -> Result<u8> {
     if inherited != Some(id) {
         environment.0.retain(|name, _| !name.as_encoded_bytes().starts_with(b"SLURM"));
     }
-    // These are the job's own affair, which people repeat, and a step has all that its job has.
-    options.accept(&[
-        "account",
-        "partition",
-        "qos",
-        "job-name",
-        "exclusive",
-        "whole",
-        "cpus-per-gpu",
-        "preserve-env",
-        "mem",
-        "mem-per-cpu",
-    ]);
+    excuse_repeats(options, &row)?;
     let tasks = place(options, &manner, &row, &environment, slots::path(id).as_deref());
     let tasks = tasks.map_err(|it| {
         if it.is::<super::Misuse>() {
@@ -156,6 +144,34 @@ fn srun(options: &Options, orders: Orders) -> Result<u8> {
     })?;
     options.finish(plan::ESSENTIAL)?;
     run(&mut connection, options, &manner, (&row, environment), &tasks)
+}
+
+/// People repeat their job's options to its steps. A step has all that its job has, so no other value is honoured.
+fn excuse_repeats(options: &Options, row: &JobRow) -> Result<()> {
+    options.accept(&["job-name", "exclusive", "whole", "preserve-env"]);
+    let size = |name| options.peek(name).and_then(values::size);
+    let per_cpu = row.notes.get("mem-per-cpu").and_then(|it| values::size(it));
+    ensure!(
+        size("mem")
+            .max(size("mem-per-cpu"))
+            .zip(row.memory)
+            .is_none_or(|(asked, has)| asked <= has),
+        "Unable to create step for job {}: Memory required by task is not available",
+        row.id
+    );
+    let is = |name, value: Option<&str>| value.is_none_or(|it| options.peek(name) == Some(it));
+    let partition =
+        row.notes.get("partition").cloned().or(std::env::var("SLURM_JOB_PARTITION").ok());
+    let repeats = [
+        ("account", options.peek("account").is_some_and(|it| cluster::is_account(&row.queue, it))),
+        ("partition", is("partition", partition.as_deref())),
+        ("qos", is("qos", Some(fields::quality(row)))),
+        ("cpus-per-gpu", is("cpus-per-gpu", std::env::var("SLURM_CPUS_PER_GPU").ok().as_deref())),
+        ("mem", size("mem") == row.memory || size("mem") == Some(0)),
+        ("mem-per-cpu", size("mem-per-cpu") == per_cpu),
+    ];
+    repeats.iter().filter(|it| it.1).for_each(|it| options.accept(&[it.0]));
+    Ok(())
 }
 
 struct Tasks {
@@ -197,14 +213,16 @@ fn place(
         .collect_vec();
     let spanned = stated_nodes.unwrap_or(ranks.len() as u64);
     let by_node = |each: Option<u64>| each.map(|it| it.saturating_mul(spanned));
-    let tasks = layout
-        .tasks
-        .or(by_node(layout.tasks_per_node))
-        .or(by_node(inherited("SLURM_NTASKS_PER_NODE")));
-    let tasks = tasks
+    let tasks = (layout.tasks.or(by_node(layout.tasks_per_node)))
         .or(inherited("SLURM_NTASKS").filter(|_| spanned == row.nodes.len() as u64))
+        .or(by_node(inherited("SLURM_NTASKS_PER_NODE")))
         .unwrap_or(spanned);
-    let nodes = spanned.min(tasks.div_ceil(layout.tasks_per_node.unwrap_or(1)));
+    // Beside a number of tasks, `--ntasks-per-node` is only the most that a node may have.
+    let room = (row.cpus.0.ceil() as u64 / layout.cpus_per_task.unwrap_or(1)).max(1);
+    let packed =
+        layout.tasks_per_node.filter(|_| stated_nodes.is_none()).map_or(1, |it| it.min(room));
+    let nodes = spanned.min(tasks.div_ceil(packed));
+    layout.check_spread(tasks, nodes)?;
     ensure!(
         nodes > 0 && nodes <= ranks.len() as u64,
         "Requested node configuration is not available"

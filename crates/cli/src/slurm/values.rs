@@ -14,7 +14,8 @@ pub(super) fn time_limit(text: &str) -> Option<u64> {
     if ["unlimited", "infinite", "-1"].contains(&&*text.to_lowercase()) {
         return Some(0);
     }
-    let number = |text: &str| text.parse::<u32>().ok().map(u64::from);
+    let number =
+        |text: &str| text.parse::<u32>().ok().filter(|_| !text.starts_with('+')).map(u64::from);
     let (days, clock) =
         text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
     let parts: Vec<_> = clock.split(':').map(number).collect::<Option<_>>()?;

@@ -197,7 +197,8 @@ fn administrators_do_all_that_the_command_line_does() {
     site.await_node("one", "up");
 
     let (text, revision) = (
-        "[queue.lab]\nmax = { cpu = '50% of cluster' }",
+        "[queue.lab]\nmax = { cpu = '50% of cluster' }\nmembers = ['ME']"
+            .replace("ME", api.get("/v1/me")["user"].as_str().unwrap()),
         api.get("/v1/policy")["revision"].clone(),
     );
     assert_eq!(
@@ -262,7 +263,7 @@ fn administrators_do_all_that_the_command_line_does() {
     api.ok("DELETE /v1/set-aside?queue=lab", NONE);
     api.ok("DELETE /v1/maintenance/1", NONE);
     let audit = api.all("/v1/audit?limit=2").into_iter().rev().collect_vec();
-    assert_eq!((audit.len(), json!(audit)), (12, site.run("audit --json").json()));
+    assert_eq!((audit.len(), json!(audit)), (13, site.run("audit --json").json()));
 }
 
 #[test]

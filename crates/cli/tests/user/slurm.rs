@@ -72,9 +72,10 @@ fn submit_reads_directives_beneath_its_own_options() {
     site.write("job.sh", script);
     let id = site.run("submit --memory 2GiB job.sh").id();
     let job = site.ended(id);
-    assert_eq!((&job["cpus"], &job["memory"]), (&2.0.into(), &(2_u64 << 30).into()));
-    assert_eq!(job["time_limit_s"], 300.0);
+    assert_eq!((&job["cpus"], &job["memory"]), (&2.into(), &(2_u64 << 30).into()));
+    assert_eq!(job["time_limit_s"], 300);
     assert_eq!(site.read(format!("apportion-{id}.out")), "named\n");
+    assert!(site.run("submit --hold -- ./job.sh").stderr.contains("#SBATCH lines are not read"));
     site.write("job.sh", "#!/bin/sh\n\n#SBATCH --time=soon\ntrue\n");
     site.run("submit job.sh").refused("job.sh, line 3");
 }
@@ -86,11 +87,17 @@ fn an_option_that_is_not_honoured_is_warned_of_or_refused() {
     assert!(warned.code == 0 && warned.stderr.contains("--tmp"), "{warned:?}");
     slurm(&site, "sbatch --reservation mine --wrap true").refused("--reservation");
     assert_eq!(site.jobs("").len(), 1);
+    let step = |options| slurm(&site, &format!("salloc -Q --mem 100 srun {options} true"));
+    assert_eq!(step("--mem 100M -A root").stderr, "");
+    assert!(
+        step("--mem 10").stderr.contains("--mem") && step("-p no").stderr.contains("--partition")
+    );
+    step("--mem 1G").refused("Memory required by task is not available");
 }
 
 #[test]
 fn srun_has_tasks_on_each_node_that_all_get_its_input_and_signals() {
-    let mut site = Site::server("");
+    let mut site = Site::server("reclaim.max_protected = '100% of cluster'");
     ["one", "two", "three"].into_iter().for_each(|node| site.join(node, "--cpus 2"));
     let line = "echo in | srun -n4 -x three -l sh -c 'echo $SLURMD_NODENAME $(cat)' | sort";
     assert_eq!(slurm(&site, line).ok(), "0: one in\n1: one in\n2: two in\n3: two in\n");
@@ -114,4 +121,35 @@ fn steps_take_turns_at_their_jobs_cpus() {
     slurm(&site, "sbatch -W -n2 --wrap 'for i in 1 2 3 4 5; do srun -n1 sh task & done; wait'")
         .ok();
     assert_eq!((site.read("ran").len(), site.read("crowded").len()), (5, 0));
+}
+
+#[test]
+fn a_signed_time_limit_changes_the_present_one() {
+    let site = Site::up("--cpus 1", "");
+    let job = sbatch(&site, "-H -t 60", "true");
+    for (change, limit) in [("+30", "1:30:00\n"), ("-1:00:00", "30:00\n")] {
+        let line = format!("scontrol update jobid={job} timelimit={change}; squeue -ho %l");
+        assert_eq!(slurm(&site, &line).ok(), limit);
+    }
+    slurm(&site, &format!("scontrol update jobid={job} timelimit=-30")).refused("Invalid");
+}
+
+#[test]
+fn tasks_per_node_is_a_maximum_beside_a_number_of_tasks() {
+    let mut site = Site::server("");
+    ["one", "two"].into_iter().for_each(|node| site.join(node, "--cpus 4"));
+    for start in ["srun -N2 -n2 --ntasks-per-node=2", "salloc -N2 -n2 --ntasks-per-node=4 srun"] {
+        let line = format!("{start} printenv SLURMD_NODENAME | sort");
+        assert_eq!(slurm(&site, &line).ok(), "one\ntwo\n");
+    }
+    slurm(&site, "srun -N1 -n4 --ntasks-per-node=2 true").refused("no room for 4 tasks");
+}
+
+#[test]
+fn whatever_is_wrong_with_a_directive_its_line_is_named() {
+    let site = Site::up("--cpus 1", "[queue.lab]");
+    for option in ["-w no", "-A no", "-p no", "-d afterok:999", "-t no", "-a no", "--no"] {
+        site.write("job.sh", format!("#!/bin/sh\n#SBATCH {option}\ntrue\n"));
+        slurm(&site, "sbatch job.sh").refused("job.sh, line 2: ");
+    }
 }

@@ -263,7 +263,8 @@ impl Scheduler {
             (now.millis().saturating_sub(record.started) + 1000).saturating_mul(MOST_CPUS);
         let cpu_ms = each.map(|it| it.filter(|&it| it <= most_ms)).sum();
         record.end = Some(End {
-            at: at.min(now.millis()),
+            // The clock may have been set back while the server was down.
+            at: at.min(now.millis()).max(record.started),
             ending,
             exit_code,
             peak_memory,

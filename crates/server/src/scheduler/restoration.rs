@@ -62,11 +62,10 @@ impl Scheduler {
             if seen != running.number {
                 let is_cancelled = running.is_cancelled();
                 let mut record = running.record;
-                record.end = Some(self.unrecorded_end(if is_cancelled {
-                    Ending::Cancelled
-                } else {
-                    Ending::Unrecorded
-                }));
+                record.end = Some(self.unrecorded_end(
+                    record.started,
+                    if is_cancelled { Ending::Cancelled } else { Ending::Unrecorded },
+                ));
                 self.store.update_attempt(running.submission, job.0, running.number, &record)?;
                 if is_cancelled {
                     self.engine.finish(self.clock.now(), job, apportion_engine::Outcome::Failed);
@@ -135,9 +134,9 @@ impl Scheduler {
         self.store.commit().map(drop)
     }
 
-    fn unrecorded_end(&self, ending: Ending) -> End {
+    fn unrecorded_end(&self, started: u64, ending: Ending) -> End {
         End {
-            at: self.clock.now().millis(),
+            at: self.clock.now().millis().max(started),
             ending,
             exit_code: None,
             peak_memory: None,
@@ -177,8 +176,10 @@ impl Scheduler {
         };
         for missed in known + 1..number {
             self.store.start_attempt(stored.id, job, &record)?;
-            let ended =
-                Attempt { end: Some(self.unrecorded_end(Ending::Unrecorded)), ..record.clone() };
+            let ended = Attempt {
+                end: Some(self.unrecorded_end(record.started, Ending::Unrecorded)),
+                ..record.clone()
+            };
             self.store.update_attempt(stored.id, job, missed, &ended)?;
         }
         self.store.start_attempt(stored.id, job, &record)?;

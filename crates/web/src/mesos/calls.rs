@@ -330,11 +330,12 @@ impl TaskInfo {
             Some(false) => [value].into_iter().chain(arguments.into_iter().skip(1)).collect(),
             _ => vec!["/bin/sh".to_owned(), "-c".to_owned(), value],
         };
-        let variables = environment
-            .variables
-            .into_iter()
-            .map(|it| it.value.map(|value| (it.name, value)))
-            .collect::<Option<_>>();
+        let home = session.login().map(|(home, _)| String::from_utf8_lossy(home).into_owned());
+        let sandbox =
+            Variable { name: "MESOS_SANDBOX".to_owned(), value: home.or(Some(String::new())) };
+        let variables = [sandbox].into_iter().chain(environment.variables);
+        let variables =
+            variables.map(|it| it.value.map(|value| (it.name, value))).collect::<Option<_>>();
         let command = command_of(
             session,
             arguments,

@@ -30,7 +30,13 @@ pub(super) fn pill(state: impl ToString) -> Markup {
 }
 
 pub(super) fn job_link(id: u64) -> Markup {
-    html! { a href={ "/jobs/" (id) } { (id) } }
+    html! {
+        @if id < apportion_api::FIRST_UNIT {
+            a href={ "/jobs/" (id) } { (id) }
+        } @else {
+            (apportion_api::claimant_name(id))
+        }
+    }
 }
 
 pub(super) fn ago(seconds: f64) -> Markup {

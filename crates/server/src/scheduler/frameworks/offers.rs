@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use apportion_api::FIRST_UNIT;
 use apportion_engine::{
     Effect, JobId, JobRange, MILLICPUS_PER_CPU, NodeId, Outcome, Part, Submission, Time, names,
 };
@@ -18,8 +19,6 @@ use crate::convert;
 use crate::framework::{Notice, Offer, Room};
 use crate::scheduler::Scheduler;
 
-/// No job will ever have such an id.
-const FIRST_UNIT: u64 = 1 << 62;
 /// Units that start within this long of each other are in one offer.
 const GATHERING: Duration = Duration::from_millis(20);
 /// An offer is rescinded after this long if other work waits, and otherwise after the longer time.
