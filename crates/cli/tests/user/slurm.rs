@@ -97,7 +97,8 @@ fn an_option_that_is_not_honoured_is_warned_of_or_refused() {
 
 #[test]
 fn srun_has_tasks_on_each_node_that_all_get_its_input_and_signals() {
-    let mut site = Site::server("reclaim.max_protected = '100% of cluster'");
+    let mut site = Site::server("");
+    site.apply("reclaim.max_protected = '100% of cluster'");
     ["one", "two", "three"].into_iter().for_each(|node| site.join(node, "--cpus 2"));
     let line = "echo in | srun -n4 -x three -l sh -c 'echo $SLURMD_NODENAME $(cat)' | sort";
     assert_eq!(slurm(&site, line).ok(), "0: one in\n1: one in\n2: two in\n3: two in\n");
