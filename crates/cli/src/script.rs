@@ -63,6 +63,9 @@ fn is_for_a_shell(path: &Path) -> bool {
 /// As an editor on Windows saves it, a script's first line would name no interpreter.
 pub(crate) fn with_unix_line_ends(bytes: &[u8]) -> Vec<u8> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    if !bytes.contains(&b'\n') {
+        return bytes.iter().map(|&byte| if byte == b'\r' { b'\n' } else { byte }).collect();
+    }
     let lines = || bytes.split_inclusive(|&byte| byte == b'\n');
     if !lines().next().is_some_and(|line| line.ends_with(b"\r\n")) {
         return bytes.to_vec();

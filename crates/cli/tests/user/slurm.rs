@@ -125,6 +125,16 @@ fn steps_take_turns_at_their_jobs_cpus() {
 }
 
 #[test]
+fn directives_are_read_whatever_ends_their_lines() {
+    let site = Site::up("--cpus 1", "");
+    for end in ["\n", "\r\n", "\r"] {
+        site.write("job.sh", ["#!/bin/sh", "#SBATCH -o said", "echo $SLURM_JOB_ID", ""].join(end));
+        let job = slurm(&site, "sbatch -W --parsable job.sh").ok();
+        assert_eq!(site.read("said"), job);
+    }
+}
+
+#[test]
 fn a_signed_time_limit_changes_the_present_one() {
     let site = Site::up("--cpus 1", "");
     let job = sbatch(&site, "-H -t 60", "true");
