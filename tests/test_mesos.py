@@ -76,7 +76,8 @@ def test_five_frameworks_of_bobs_get_as_much_as_janes_one(site, framework, bob_i
     assert [it["id"] for it in site.json("jobs")] == [it["id"] for it in jobs]
     if bob_is_first:
         assert {it["reason"] for it in bobs[0].heard("reason")} == {"REASON_CONTAINER_PREEMPTED"}
-        assert {it["reason"].split(" to ")[-1] for it in site.json("jobs --all") if it["ended"]} == {"a framework"}
+        reasons = {it["reason"].split(";")[0] for it in site.json("jobs --all") if it["ended"]}
+        assert reasons == {"evicted to return borrowed share to a framework"}
 
 
 def test_no_task_is_lost_when_the_framework_and_then_the_server_restart(site, framework):

@@ -29,6 +29,9 @@ pub(super) fn path(job: u64) -> Option<PathBuf> {
     scratch.map(|it| Path::new(&it).join(".steps")).or_else(stated)
 }
 
+/// A node's rank in the job, and which of the job's GPUs there were taken.
+type Place = (usize, Vec<u32>);
+
 impl Slots {
     /// With no path, nothing is ever taken.
     pub(super) fn open(path: Option<&Path>) -> io::Result<Self> {
@@ -70,7 +73,7 @@ impl Slots {
         ranks: &[usize],
         each: Counts,
         needs: &[Counts],
-    ) -> io::Result<Option<Vec<(usize, Vec<u32>)>>> {
+    ) -> io::Result<Option<Vec<Place>>> {
         self.exclusively(|| {
             let (mut places, mut ranks) = (Vec::new(), ranks.iter());
             for need in needs {

@@ -259,7 +259,7 @@ async function followLog(element, address, life) {
 function edit(editor, revision) {
   const area = /** @type {HTMLTextAreaElement} */ (find("textarea", editor));
   const past = /** @type {HTMLSelectElement} */ (find("#past", editor));
-  const [copy, verdict, replayed] = ["pre", "#verdict", "#replayed"].map((it) => find(it, editor));
+  const [copy, verdict, replayed] = [".editor pre", "#verdict", "#replayed"].map((it) => find(it, editor));
   const [replay, discard, apply] = ["#replay", "#discard", "#apply"].map((it) => find(it, editor));
   /** @type {{text: string, replaces: string}} */
   const draft = JSON.parse(sessionStorage.draft ?? "null") ?? { text: area.value, replaces: revision };
