@@ -256,6 +256,11 @@ impl Progress {
         self.succeeded + self.failed + self.cancelled
     }
 
+    /// Whether all are.
+    pub fn is_over(self) -> bool {
+        self.ended() == self.total()
+    }
+
     /// How many there are.
     pub fn total(self) -> u64 {
         self.pending + self.running + self.ended()

@@ -208,7 +208,7 @@ impl Connection {
     /// Waits until all of these jobs have ended.
     pub(crate) fn await_end(&mut self, ids: &[u64]) -> Result<Progress> {
         let mut progress = self.progress(ids, None)?;
-        while progress.ended() < progress.total() {
+        while !progress.is_over() {
             progress = self.progress(ids, Some(progress))?;
         }
         Ok(progress)

@@ -4,6 +4,8 @@ use apportion_api::{Array, Audience, IndexRun, Warning};
 use apportion_notation::quantity;
 use nix::sys::signal::Signal;
 
+/// For a job that does not get its submitter's.
+pub const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const DEFAULT_LEAD_MS: u64 = 60_000;
 
 /// `1-100`, `0,5,10-20:2`, and any of those with `%10`.

@@ -45,11 +45,11 @@ pub(crate) fn fresh_key() -> [u8; 16] {
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Keyed<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
         let uid = request.extensions().get::<Session>().map(|it| it.credentials().uid);
         let stated = request.headers().get("idempotency-key").filter(|it| !it.is_empty());
         let stated = stated.map(|key| format!("{uid:?} {key:?} {}", request.uri()));
-        let Body::<Value>(body) = Body::from_request(request, state).await?;
+        let body = object(request).await?;
         let digest = stated.map(|it| apportion_trust::digest(format!("{it} {body}").as_bytes()));
         Ok(Self(
             digest.and_then(|it| it.first_chunk().copied()).unwrap_or_else(fresh_key),
@@ -66,33 +66,33 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
-        let too_large = || {
-            let message = format!("a body may be at most {}MiB", LARGEST_BODY >> 20);
-            Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message)
-        };
-        if request.body().size_hint().lower() > LARGEST_BODY as u64 {
-            return Err(too_large());
-        }
-        let upload = tokio::time::timeout(
-            LONGEST_UPLOAD,
-            axum::body::to_bytes(request.into_body(), LARGEST_BODY),
-        );
-        let too_slow = |_| {
-            Problem::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "too_slow",
-                "the body took too long to arrive",
-            )
-        };
-        let bytes = upload.await.map_err(too_slow)?.map_err(|_| too_large())?;
-        let mut value = serde_json::from_slice(&bytes)
-            .map_err(|it| Problem::malformed(format!("the body is not JSON: {it}")))?;
-        let Value::Object(_) = value else {
-            return Err(Problem::malformed("the body must be a JSON object"));
-        };
-        make_whole(&mut value);
-        read(value).map(Self)
+        read(object(request).await?).map(Self)
     }
+}
+
+async fn object(request: Request) -> Result<Value, Problem> {
+    let too_large = || {
+        let message = format!("a body may be at most {}MiB", LARGEST_BODY >> 20);
+        Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message)
+    };
+    if request.body().size_hint().lower() > LARGEST_BODY as u64 {
+        return Err(too_large());
+    }
+    let upload = tokio::time::timeout(
+        LONGEST_UPLOAD,
+        axum::body::to_bytes(request.into_body(), LARGEST_BODY),
+    );
+    let too_slow = |_| {
+        Problem::new(StatusCode::REQUEST_TIMEOUT, "too_slow", "the body took too long to arrive")
+    };
+    let bytes = upload.await.map_err(too_slow)?.map_err(|_| too_large())?;
+    let mut value = serde_json::from_slice(&bytes)
+        .map_err(|it| Problem::malformed(format!("the body is not JSON: {it}")))?;
+    let Value::Object(_) = value else {
+        return Err(Problem::malformed("the body must be a JSON object"));
+    };
+    make_whole(&mut value);
+    Ok(value)
 }
 
 /// To JSON Schema, `2.0` is an integer.

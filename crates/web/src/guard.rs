@@ -35,7 +35,7 @@ pub(crate) struct Guard {
     allowances: Mutex<BTreeMap<u32, (Arc<Semaphore>, Ration)>>,
 }
 
-fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
+pub(crate) fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or("?"))
 }
 

@@ -24,7 +24,7 @@ pub(crate) fn wait(mut connection: Connection, mut ids: Vec<u64>) -> Result<Exit
     if !bar.is_hidden() {
         bar.enable_steady_tick(Duration::from_millis(500));
     }
-    while progress.ended() < progress.total() {
+    while !progress.is_over() {
         bar.set_position(progress.ended());
         bar.set_message(job::progress(progress));
         progress = connection.progress(&ids, Some(progress))?;

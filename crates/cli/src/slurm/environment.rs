@@ -69,7 +69,7 @@ impl Environment {
         let with_ours = |path: &str| {
             ours.iter().map(|it| it.display().to_string()).chain([path.to_owned()]).join(":")
         };
-        environment.set("PATH", "/usr/local/bin:/usr/bin:/bin");
+        environment.set("PATH", apportion_front::values::USUAL_PATH);
         if let Ok(Some(user)) = User::from_uid(geteuid()) {
             environment.0.extend([
                 ("HOME".into(), user.dir.into()),

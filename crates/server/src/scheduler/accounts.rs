@@ -79,7 +79,7 @@ impl Scheduler {
             (end.ending.verdict(), seconds(end.at.saturating_sub(record.started)));
         let millicpus = running.millicpus as f64 * record.nodes.len() as f64;
         let lost = if verdict == Verdict::Requeued { millicpus } else { 0.0 };
-        for (day, seconds) in calendar.split(record.started, end.at.max(record.started)) {
+        for (day, seconds) in calendar.split(record.started, end.at) {
             self.store.add_to_totals(day, account, |totals| {
                 if let Some(cpu_ms) = end.cpu_ms {
                     totals.cpu.0 += millicpus * seconds;

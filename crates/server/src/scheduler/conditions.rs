@@ -80,7 +80,7 @@ fn outlook(store: &Reader, condition: Condition, now: u64) -> Result<Outlook> {
     };
     let progress = listing::progress_of(store, &submission, id)?;
     let Progress { pending, succeeded, .. } = progress;
-    let (is_over, is_marred) = (progress.ended() == progress.total(), progress.ended() > succeeded);
+    let (is_over, is_marred) = (progress.is_over(), progress.ended() > succeeded);
     Ok(match condition {
         Condition::Started(_, delay_ms) => {
             let last = *submission.select(id).end();
@@ -217,10 +217,7 @@ impl Scheduler {
         };
         self.conditions.barriers.insert(submission.id, barrier);
         for id in submission.job.conditions.iter().flatten().filter_map(|&it| subject(it)) {
-            let awaited = self
-                .store
-                .submission(id)?
-                .filter(|it| listing::tally(it).ended() < listing::tally(it).total());
+            let awaited = self.store.submission(id)?.filter(|it| !listing::tally(it).is_over());
             if let Some(awaited) = awaited {
                 let (_, watchers) = self
                     .conditions
@@ -339,7 +336,7 @@ impl Scheduler {
         if arrays.is_empty() {
             return Ok((barrier.tasks.clone(), RoaringBitmap::new()));
         }
-        let is_over = |it: &Submission| listing::tally(it).ended() == listing::tally(it).total();
+        let is_over = |it: &Submission| listing::tally(it).is_over();
         let candidates = match changed.filter(|_| !arrays.iter().any(is_over)) {
             None => barrier.tasks.clone(),
             Some(changed) => {

@@ -145,7 +145,7 @@ async fn await_end(session: &mut Session, id: u64) -> Result<(), Problem> {
     loop {
         let progress =
             ask!(session, Request::Progress { ids: vec![id], seen }, Response::Progress(it) => it);
-        if progress.ended() == progress.total() {
+        if progress.is_over() {
             return Ok(());
         }
         seen = Some(progress);

@@ -19,7 +19,6 @@ use super::{Done, Routes};
 use crate::asker::{Answer, Asker, Body, Keyed, ask};
 use crate::problem::Problem;
 
-const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const USUAL_UMASK: u32 = 0o022;
 
 pub(super) fn routes() -> Routes {
@@ -92,7 +91,7 @@ pub(crate) fn command_of(
         ("SHELL", shell),
         ("USER", user()),
         ("LOGNAME", user()),
-        ("PATH", Some(USUAL_PATH.into())),
+        ("PATH", Some(values::USUAL_PATH.into())),
     ];
     let mut all: BTreeMap<_, _> =
         usual.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();

@@ -18,16 +18,13 @@ use serde_json::json;
 use self::calls::{Envelope, FrameworkInfo, Kind};
 use self::events::{Dialect, HEARTBEAT, record};
 use crate::asker::{Asker, Body};
+use crate::guard::text;
 use crate::problem::Problem;
 
 pub(crate) const PATH: &str = "/api/v1/scheduler";
 const STREAM_ID: &str = "mesos-stream-id";
 const JSON: &str = "application/json";
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(15);
-
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name).map(|it| it.to_str().unwrap_or_default())
-}
 
 /// Checks come in Mesos's order, and fail with its statuses.
 pub(crate) async fn scheduler(
