@@ -22,6 +22,10 @@ TEXT = {"text": ""}
 ROUTES = {
     "GET /v1/jobs/1/log": (OWNER, None),
     "POST /v1/jobs/1/exec": (OWNER, {"command": ["true"]}),
+    "POST /v1/jobs/1/steps": (OWNER, {"command": ["true"]}),
+    "GET /v1/jobs/1/steps/STEP": (OWNER, None),
+    "POST /v1/jobs/1/steps/STEP": (OWNER, {"signal": 18}),
+    "DELETE /v1/jobs/1/steps/STEP": (OWNER, None),
     "PATCH /v1/jobs/2": (OWNER, {"name": "new"}),
     "POST /v1/jobs/1/hold": (OWNER, None),
     "POST /v1/jobs/1/release": (OWNER, None),
@@ -47,6 +51,7 @@ ROUTES = {
     "POST /v1/maintenance": (ADMIN, {"length": 60}),
     "DELETE /v1/maintenance/1": (ADMIN, None),
     "POST /v1/node-actions": (ADMIN, {"action": "drain", "nodes": ["NODE"]}),
+    "POST /v1/backups": (ADMIN, None),
     "PUT /v1/policy": (ADMIN, TEXT),
 } | {
     f"GET {path}": (EVERYONE, None)
@@ -90,6 +95,7 @@ def test_every_route_as_nobody_as_an_onlooker_as_another_user_and_as_an_administ
     site.submit("--hold", "echo SECRET", "bob")
     admin, jane, onlooker = site.api(), site.api("jane"), site.api("bob", "--read-only")
     stand_ins = {"NODE": site.json("nodes")[0]["name"], "BOBS": site.api("bob").get("/v1/me").json()["token"]}
+    stand_ins["STEP"] = admin.post("/v1/jobs/1/steps", json={"command": ["echo", "SECRET"]}).json()["step"]
 
     documented = {
         f"{method.upper()} {path}"
@@ -100,12 +106,12 @@ def test_every_route_as_nobody_as_an_onlooker_as_another_user_and_as_an_administ
     served = (
         documented | {f"{method.upper()} {path}" for path, method in pages} | {"GET /metrics", "GET /v1/openapi.json"}
     )
-    walked = {re.sub(r"/(\d+|NODE|BOBS)\b", "/{}", it.split("?")[0]) for it in ROUTES}
+    walked = {re.sub(r"/(\d+|NODE|BOBS|STEP)\b", "/{}", it.split("?")[0]) for it in ROUTES}
     assert walked == {re.sub(r"\{\w+\}", "{}", it) for it in served}
 
     for route, (who, body) in ROUTES.items():
         request = json.dumps([*route.split(), body])
-        method, path, body = json.loads(re.sub("NODE|BOBS", lambda it: stand_ins[it[0]], request))
+        method, path, body = json.loads(re.sub("NODE|BOBS|STEP", lambda it: stand_ins[it[0]], request))
         hidden = 404 if "BOBS" in route else 403
         for api, expected in [
             (site.api(None), 401),
@@ -125,6 +131,12 @@ def test_every_route_as_nobody_as_an_onlooker_as_another_user_and_as_an_administ
         assert site.api(None).get(path).text == "ok\n"
     shell = site.api(None).get("/jobs/1", headers={"Accept": "text/html"})
     assert shell.status_code == 401 and "bob" not in shell.text
+
+
+def test_a_backup_is_not_for_the_policys_administrators(site):
+    jane = site.up("--cpus 1", "admins = ['jane']").api("jane")
+    assert jane.get("/v1/me").json()["admin"]
+    assert jane.post("/v1/backups").status_code == 403
 
 
 def test_a_job_by_token_runs_as_its_user_with_a_plain_environment(site):

@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use utoipa::ToSchema;
 
 use crate::job::Command;
 use crate::keeper::{AttemptId, Launch};
@@ -48,7 +49,7 @@ pub struct NewStep {
 }
 
 /// The size of a terminal.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct WindowSize {
     /// Its height.
     pub rows: u16,

@@ -1,5 +1,6 @@
 //! What all of a leader's connections share.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,10 @@ const LOOKS_AT_ONCE: Duration = Duration::from_millis(200);
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub(crate) scheduler: Handle,
+    pub(crate) folder: PathBuf,
     pub(crate) store: Location,
+    /// Held while one is made.
+    pub(crate) backups: Arc<Turns<()>>,
     pub(crate) personal: bool,
     /// The dashboard's address.
     pub(crate) web: Option<String>,
@@ -46,7 +50,9 @@ impl Shared {
         let ration = || Arc::new(Turns::new(Ration::new(LOOKS_ONE_IN, LOOKS_AT_ONCE)));
         Self {
             scheduler,
-            store: options.store.clone(),
+            folder: options.folder.clone(),
+store: options.store.clone(),
+backups: Arc::default(),
             personal: options.settings.personal,
             web: options.web.clone(),
             keyring,

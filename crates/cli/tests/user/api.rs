@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -57,6 +58,81 @@ fn a_job_is_submitted_once_followed_entered_and_awaited() {
         [api.text("/v1/jobs/1/log?tail=3"), api.text("/v1/jobs/1/log?offset=5")],
         ["é\n", "there\né\n"]
     );
+}
+
+/// Reads until the output has `wanted`, or else until the step ends, and returns its exit code then.
+fn read_step(api: &Api, step: &str, next: &mut u64, wanted: &str) -> Option<u64> {
+    let mut text = String::new();
+    loop {
+        let answer = api.get(&format!("{step}?from={next}"));
+        *next = answer["next"].as_u64().unwrap();
+        let bytes = BASE64_STANDARD.decode(answer["stdout"].as_str().unwrap()).unwrap();
+        text += &String::from_utf8(bytes).unwrap();
+        if !answer["exit_code"].is_null() || (!wanted.is_empty() && text.contains(wanted)) {
+            assert!(text.contains(wanted), "{text}");
+            return answer["exit_code"].as_u64();
+        }
+    }
+}
+
+#[test]
+fn terminals_are_typed_at_resized_and_signalled() {
+    let site = Site::up("--cpus 2", "");
+    let (api, size) = (site.api(""), json!({"rows": 30, "columns": 100}));
+    submit(&site, &api, json!({"command": ["sh"], "terminal": size, "hold": true}));
+    let own = "/v1/jobs/1/steps/terminal";
+    api.refused(&format!("GET {own}"), NONE, 422, "yet to start");
+    api.ok("POST /v1/jobs/1/release", NONE);
+    site.await_state(1, "running");
+    let started = api.ok("POST /v1/jobs/1/steps", &json!({"command": ["sh"], "terminal": size}));
+    let second = format!("/v1/jobs/1/steps/{}", started["step"].as_str().unwrap());
+    for (step, last, exit_code) in [(&*second, "exec sleep 1000", 128 + 15), (own, "exit 7", 7)] {
+        let (call, mut next) = (|body| api.ok(&format!("POST {step}"), &body), 0);
+        let type_in = |number: u64, line: &str| {
+            let data = BASE64_STANDARD.encode(format!("{line}\n"));
+            call(json!({"input": {"number": number, "data": data}}))
+        };
+        for _ in 0..2 {
+            type_in(0, "count=$((count + 1)); stty size");
+        }
+        read_step(&api, step, &mut next, "30 100");
+        call(json!({"resize": {"rows": 40, "columns": 90}}));
+        type_in(1, "echo $count: $(stty size)");
+        read_step(&api, step, &mut next, "1: 40 90");
+        if step == own {
+            type_in(2, last);
+        } else {
+            type_in(2, &format!("exec sh -c 'echo $((6 * 7)); {last}'"));
+            read_step(&api, step, &mut next, "42");
+            call(json!({"signal": 15}));
+        }
+        assert_eq!(read_step(&api, step, &mut next, ""), Some(exit_code));
+        api.ok(&format!("DELETE {step}"), NONE);
+        api.refused(&format!("GET {step}"), NONE, 422, "gone");
+    }
+    assert_eq!(api.get("/v1/jobs/1/wait")["exit_code"], 7);
+    api.refused("GET /v1/jobs/1/steps/other", NONE, 404, "no step");
+}
+
+#[test]
+fn a_requeued_job_runs_again_and_a_backup_has_both_attempts() {
+    let site = Site::up("--cpus 2", "");
+    let api = site.api("");
+    submit(&site, &api, json!({"script": format!("echo ran; {UNTIL_GO}")}));
+    eventually("it runs", || api.text("/v1/jobs/1/log") == "ran\n");
+    api.ok("POST /v1/job-actions", &json!({"action": "requeue", "ids": [1]}));
+    eventually("it runs again", || api.get("/v1/jobs/1")["attempts"] == 2);
+    site.write("go", "");
+    let row = api.get("/v1/jobs/1/wait");
+    assert_eq!(json!([row["state"], row["attempts"]]), json!(["succeeded", 2]));
+
+    let (mut answer, mut other) = (api.send("POST /v1/backups", &[], NONE), Site::new());
+    std::fs::write(other.work.join("backup"), answer.body_mut().read_to_vec().unwrap()).unwrap();
+    assert_eq!(api.get("/v1/audit")["items"][0]["action"], "took a backup");
+    other.run("restore backup").ok();
+    other.start("server");
+other.await_server();
+    assert_eq!(other.ended(1), row);
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String>
 }
 
 impl Scheduler {
-    pub(super) fn log(
+    pub(crate) fn log(
         &mut self,
         caller: &Caller,
         key: Option<&[u8]>,

@@ -1,6 +1,7 @@
 //! A client's requests, each passed to the scheduler or answered from the store.
 
 mod access;
+mod backup;
 mod doctor;
 mod figures;
 mod frameworks;

@@ -1,15 +1,17 @@
 //! The routes under `/v1`, and the OpenAPI document that is made from them.
 
 mod administration;
+mod backup;
 mod cluster;
 mod events;
 mod jobs;
-mod output;
+mod log;
 mod paging;
 pub(crate) mod policy;
 mod quantity;
 pub(crate) mod report;
 pub(crate) mod submission;
+mod steps;
 mod tokens;
 
 use std::sync::Arc;
@@ -47,10 +49,10 @@ struct Done {
 
 pub(crate) fn router() -> Router<Arc<App>> {
     let groups = [
-        ("jobs", submission::routes().merge(jobs::routes()).merge(output::routes())),
+        ("jobs", submission::routes().merge(jobs::routes()).merge(log::routes()).merge(steps::routes())),
         ("cluster", cluster::routes().merge(events::routes()).merge(report::routes())),
         ("policy", policy::routes()),
-        ("administration", administration::routes()),
+        ("administration", administration::routes().merge(backup::routes())),
         ("tokens", tokens::routes()),
     ];
     let mut all = Routes::with_openapi(Document::openapi());

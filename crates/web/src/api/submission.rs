@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use apportion_api::step::WindowSize;
 use apportion_api::why::Why;
 use apportion_api::{Command, NewJob, Request, Response, Revision};
 use apportion_front::values;
@@ -62,6 +63,8 @@ struct Submission {
     hold: bool,
     /// Such as `USR1@90`.
     signal: Option<String>,
+    /// As `run --pty`: gives it a terminal of this size, which is its step `terminal`.
+    terminal: Option<WindowSize>,
     /// Whom to charge. For administrators.
     #[serde(rename = "as")]
     charge_to: Option<String>,
@@ -146,6 +149,7 @@ impl Submission {
                 .transpose()?,
             array: self.array.map(|it| quantity::read("array", &it, values::array)).transpose()?,
             after: self.after,
+            terminal: self.terminal,
             output: self.output.map(|it| it.into_bytes().into()),
             command: Command { script: self.script.map(|it| it.into_bytes().into()), ..command },
             ..NewJob::default()
