@@ -139,8 +139,9 @@ class Bare:
         return self.hear("OFFERS")["offers"][0]
 
     def launch(self, offer, *tasks):
-        def task(name, command, cpus=1):
-            resources = [{"name": "cpus", "scalar": {"value": cpus}}, {"name": "mem", "scalar": {"value": 32}}]
+        def task(name, command, cpus=1, memory=32, gpus=0):
+            amounts = {"cpus": cpus, "mem": memory} | ({"gpus": gpus} if gpus else {})
+            resources = [{"name": key, "scalar": {"value": value}} for key, value in amounts.items()]
             return {"name": name, "task_id": {"value": name}, "resources": resources, "command": {"value": command}}
 
         launch = {"type": "LAUNCH", "launch": {"task_infos": [task(*it) for it in tasks]}}
@@ -153,10 +154,49 @@ class Bare:
         return status["task_id"]["value"], status["state"], status.get("reason")
 
 
+def amounts(offer):
+    return {it["name"]: it["scalar"]["value"] for it in offer["resources"]}
+
+
+def test_an_offer_has_the_memory_that_is_free_however_few_its_cpus(site):
+    site.up("--cpus 4 --memory 1GiB", EQUALS)
+    site.await_state(site.submit("--cpus 3 --memory 24MiB", until_go(site), "jane"), "running")
+    bob = Bare(site)
+    offer = bob.offer()
+    assert amounts(offer) == {"cpus": 1, "mem": 1000}
+    bob.launch(offer, ("large", f"echo $MESOS_SANDBOX >{site.work}/sandbox; {until_go(site)}", 1, 1000))
+    assert bob.update()[1] == "TASK_RUNNING"
+    (site.work / "go").touch()
+    assert bob.update()[1] == "TASK_FINISHED"
+    assert (site.work / "sandbox").read_text() == f"{site.binary.parent / 'bob'}\n"
+
+
+def test_free_cpus_beside_little_memory_are_offered_before_anyone_is_evicted(site):
+    site.up("--cpus 4 --memory 1GiB", EQUALS)
+    janes = [site.submit("--cpus 0.5 --memory 224MiB", until_go(site), "jane") for _ in range(4)]
+    site.await_state(janes[-1], "running")
+    bob = Bare(site)
+    offer = bob.offer()
+    assert amounts(offer) == {"cpus": 2, "mem": 128}
+    assert [(it["state"], it["attempts"], it["reason"]) for it in site.json("jobs")] == [("running", 1, None)] * 4
+    bob.call("DECLINE", offer_ids=[offer["id"]], filters={"refuse_seconds": 0})
+    assert amounts(bob.offer())["mem"] >= 256, "it is due more memory, and has shown that it needs it"
+
+
+def test_offered_memory_keeps_to_a_maximum_and_is_rescinded_when_a_job_takes_it(site):
+    site.up("--cpus 4 --memory 1GiB", "[queue.lab]\nmembers = ['bob']\nmax = { cpu = 2, memory = '600MiB' }")
+    bob = Bare(site, role="lab")
+    offer = bob.offer()
+    assert amounts(offer) == {"cpus": 2, "mem": 600}
+    site.await_state(site.submit("--memory 900MiB", until_go(site), "jane"), "running")
+    bob.launch(offer, ("late", "true", 1, 600))
+    assert bob.update() == ("late", "TASK_LOST", "REASON_INVALID_OFFERS")
+
+
 def test_a_task_is_a_job_in_its_roles_queue_that_can_be_reconciled_and_killed(site):
     bob = Bare(site.up(policy=POLICY), role="lab")
     offer = bob.offer()
-    assert {it["name"]: it["scalar"]["value"] for it in offer["resources"]}["cpus"] == 4
+    assert amounts(offer)["cpus"] == 4
     bob.launch(offer, ("long", until_go(site)), ("huge", "true", 4))
     assert bob.update() == ("huge", "TASK_ERROR", "REASON_TASK_INVALID")
     assert bob.update() == ("long", "TASK_RUNNING", None)

@@ -25,6 +25,26 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     })
 }
 
+/// For long listings, of which the names of fields would be most. Their order is then part of
+/// [`crate::VERSION`], and none may be skipped.
+pub(crate) mod nameless {
+    use serde::de::DeserializeOwned;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+    pub(crate) fn serialize<S: Serializer>(
+        rows: &impl Serialize,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(&rmp_serde::to_vec(rows).map_err(ser::Error::custom)?)
+    }
+
+    pub(crate) fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<T, D::Error> {
+        super::decode(<&[u8]>::deserialize(from)?).map_err(de::Error::custom)
+    }
+}
+
 /// Writes one message, blocking.
 pub fn write(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
     let mut buffer = vec![0; 4];

@@ -323,6 +323,7 @@ pub enum Response {
     /// One page of a listing, in order of id.
     Jobs {
         /// May be empty though more follows.
+        #[serde(with = "crate::frame::nameless")]
         rows: Vec<JobRow>,
         /// Where the next page starts, if there is one.
         next: Option<u64>,

@@ -52,8 +52,10 @@ pub struct NewStep {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct WindowSize {
     /// Its height.
+    #[schema(maximum = 65535)]
     pub rows: u16,
     /// Its width.
+    #[schema(maximum = 65535)]
     pub columns: u16,
 }
 

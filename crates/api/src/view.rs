@@ -115,19 +115,14 @@ pub struct JobRow {
     /// Its priority within its app.
     pub priority: i32,
     /// The most of its array's tasks that may run at once.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub throttle: Option<u32>,
     /// What a front end noted on it.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub notes: BTreeMap<String, String>,
     /// How its last attempt ended, unless by its own exit: `signal`, `time_limit`, `out_of_memory` or `node`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ending: Option<String>,
     /// The CPU time of that attempt.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu_s: Option<f64>,
     /// The most memory that it used, in bytes.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peak_memory: Option<u64>,
     /// When it was submitted.
     pub submitted: f64,

@@ -1,6 +1,8 @@
 //! Each request to the server, with the answer that it expects.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -23,6 +25,9 @@ use apportion_front::policy::node_spec;
 use apportion_notation::document::Document;
 
 use crate::table::say;
+
+/// Larger ones are slower, since their memory goes back to the kernel between one and the next.
+const PAGE: u32 = 500;
 
 pub(crate) struct Connection {
     client: Client,
@@ -138,15 +143,48 @@ impl Connection {
         mut visit: impl FnMut(&mut Self, Vec<JobRow>) -> Result<bool>,
     ) -> Result<()> {
         loop {
-            let request = Request::Jobs { filter: filter.clone(), from, most: u32::MAX };
-            let page: Result<_> =
-                expect!(self, request, Response::Jobs { rows, next } => (rows, next));
-            let (rows, next) = page?;
+            let (rows, next) = self.page(filter, from)?;
             if !visit(self, rows)? || next.is_none() {
                 return Ok(());
             }
             from = next;
         }
+    }
+
+    /// All of them, oldest first. A long listing is read from both ends at once, so that the server
+    /// and this process both have work all the time.
+    pub(crate) fn all_jobs(&mut self, filter: &JobFilter) -> Result<Vec<JobRow>> {
+        let (mut rows, next) = self.page(filter, None)?;
+        let (low, high) = (AtomicU64::new(0), AtomicU64::new(u64::MAX));
+        let read =
+            |connection: &mut Self, filter, from, rows: &mut Vec<JobRow>, end: &AtomicU64| {
+                connection.jobs_from(filter, from, |_, page| {
+                    page.last().into_iter().for_each(|row| end.store(row.id, Relaxed));
+                    rows.extend(page);
+                    Ok(low.load(Relaxed) < high.load(Relaxed))
+                })
+            };
+        if next.is_some() {
+            let (mut other, mut newest) = (Self::open(Some(&self.folder))?, Vec::new());
+            let backwards = JobFilter { newest_first: true, ..filter.clone() };
+            std::thread::scope(|scope| {
+                let other = scope.spawn(|| read(&mut other, &backwards, None, &mut newest, &high));
+                read(self, filter, next, &mut rows, &low)?;
+                other.join().expect("a panic ends the process")
+            })?;
+            let last = rows.last().map_or(0, |it| it.id);
+            rows.extend(newest.into_iter().rev().skip_while(|it| it.id <= last));
+        }
+        Ok(rows)
+    }
+
+    fn page(
+        &mut self,
+        filter: &JobFilter,
+        from: Option<u64>,
+    ) -> Result<(Vec<JobRow>, Option<u64>)> {
+        let request = Request::Jobs { filter: filter.clone(), from, most: PAGE };
+        expect!(self, request, Response::Jobs { rows, next } => (rows, next))
     }
 
     /// Only so many, and only if they are soon found.

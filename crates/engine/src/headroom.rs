@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 
 use crate::accounts::BadgeId;
 use crate::engine::Engine;
+use crate::job::JobId;
 use crate::resources::{Ceiling, ResourceId, Resources};
 use crate::tree::{Member, MemberId, ROOT};
 
@@ -109,6 +110,20 @@ impl Engine {
         }
         self.lower_to_accounts(&mut headroom, badge, own_claim);
         headroom
+    }
+
+    /// How much more memory the owner of a running job could have beside it: for all that its
+    /// node has, and for all that limits say.
+    pub fn spare_memory(&self, job: JobId) -> [u64; 2] {
+        let allocation = &self.allocations.by_job[&job];
+        let (node, ask) = (allocation.parts[0].node, &self.shapes[allocation.shape].ask);
+        let room =
+            self.cluster[node].room_now.minus(&self.cluster.withheld(node, ask, |_, _| true));
+        let kept = self.cluster.class_of(node).kept_in(&room).memory;
+        let limits =
+            self.headroom_to_start(allocation.app, allocation.badge, &Resources::default());
+        let limit = limits.iter().find(|it| it.0 == ResourceId::MEMORY);
+        [room.get(ResourceId::MEMORY) - kept, limit.map_or(u64::MAX, |it| it.1)]
     }
 
     /// Whether some owner already stands past a cap, as it can when the policy or the cluster has

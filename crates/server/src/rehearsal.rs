@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use apportion_api::administration::{ComingEviction, DueChange, Preview};
 use apportion_api::why::{Basis, Blocker, Forecast, Why};
-use apportion_api::{Number, State};
+use apportion_api::{FIRST_UNIT, Number, State};
 use apportion_engine::{self as engine, Engine, JobRange, Policy, Role, Time};
 use apportion_notation::explain;
 use apportion_store::records::Submission;
@@ -87,8 +87,9 @@ impl Rehearsal {
         let dues = dues.collect();
         let anyway: BTreeSet<_> =
             before.coming_evictions(now).into_iter().map(|(it, _)| it.job).collect();
+        let evictions = after.coming_evictions(now).into_iter();
         let evictions =
-            after.coming_evictions(now).into_iter().map(|(it, [user, claimant_user])| {
+            evictions.filter(|it| it.0.job.0 < FIRST_UNIT).map(|(it, [user, claimant_user])| {
                 ComingEviction {
                     job: it.job.0,
                     user,

@@ -16,6 +16,8 @@ const MOST_WORDS: usize = 10;
 const LONGEST_TEXT: usize = 4200;
 /// How many of an array's tasks are read at once.
 const CHUNK: u64 = 2000;
+/// Few enough to stay in the processor's cache.
+const SUBMISSIONS_AT_ONCE: u32 = 128;
 const BLOCK: u64 = 128;
 /// A page is cut short once it has taken this long, so that no search holds a thread.
 const LONGEST_LOOK: Duration = Duration::from_millis(40);
@@ -70,7 +72,7 @@ pub(crate) fn page(
         most,
         began: Instant::now(),
         block: (0..=0, false),
-        rows: Vec::new(),
+        rows: Vec::with_capacity(if filter.id.is_some() { 0 } else { most as usize }),
     };
     loop {
         let (submissions, next) = match filter.id {
@@ -78,7 +80,7 @@ pub(crate) fn page(
                 let only = listing::find(store, id)?.id;
                 (store.search(&Search { only: Some(only), ..search.clone() }, only, 1)?.0, None)
             }
-            None => store.search(&search, from, most + 1)?,
+            None => store.search(&search, from, SUBMISSIONS_AT_ONCE.min(most + 1))?,
         };
         for submission in &submissions {
             if let ControlFlow::Break(next) = page.add(submission, from)? {

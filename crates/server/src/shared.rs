@@ -51,8 +51,8 @@ impl Shared {
         Self {
             scheduler,
             folder: options.folder.clone(),
-store: options.store.clone(),
-backups: Arc::default(),
+            store: options.store.clone(),
+            backups: Arc::default(),
             personal: options.settings.personal,
             web: options.web.clone(),
             keyring,

@@ -125,7 +125,7 @@ impl Reader {
         most: u32,
     ) -> Result<(Vec<Submission>, Option<u64>)> {
         let (table, id) =
-            if search.is_of_live() { ("live", "submission") } else { ("submissions", "id") };
+            if search.is_of_live() { ("live", "live.submission") } else { ("submissions", "id") };
         let (side, order) = if search.newest_first { ("<=", "DESC") } else { (">=", "ASC") };
         let start = self.submission(from)?.map_or(from, |it| it.id);
         let sql =
@@ -138,15 +138,14 @@ impl Reader {
             None if search.newest_first => (nearest.saturating_sub(STRETCH), nearest),
             None => (nearest, nearest.max(from) + STRETCH),
         };
-        let stretch = match search.is_of_live() {
-            true => "id IN (SELECT submission FROM live WHERE submission BETWEEN ?1 AND ?2)",
-            false => "id BETWEEN ?1 AND ?2",
+        let select = match search.is_of_live() {
+            true => select_submissions!("JOIN live ON live.submission = id"),
+            false => select_submissions!(""),
         };
         let mut parameters = values![low, high, most].to_vec();
         let conditions = search.conditions(&mut parameters);
         let sql = format!(
-            "{} {stretch}{conditions} ORDER BY id {order} LIMIT ?3",
-            select_submissions!("WHERE")
+            "{select} WHERE {id} BETWEEN ?1 AND ?2{conditions} ORDER BY {id} {order} LIMIT ?3"
         );
         let found = self.all(&sql, &parameters, submission)?;
         let is_full = found.len() == most as usize;

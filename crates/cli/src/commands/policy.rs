@@ -145,7 +145,7 @@ fn print_preview(Preview { warnings, dues, evictions }: &Preview) -> Result<()> 
         table.push([
             it.job.to_string(),
             it.user.clone(),
-            it.claimant.to_string(),
+            apportion_api::claimant_name(it.claimant),
             it.claimant_user.clone(),
             remark.to_owned(),
         ]);

@@ -20,6 +20,7 @@ use tempfile::NamedTempFile;
 use super::environment::Environment;
 use super::options::Options;
 use super::plan::{self, Plan};
+use super::rejection::reword;
 use super::{Command, connect, slots};
 use crate::attach::{self, Step};
 use crate::commands::submit::command_from_here;
@@ -36,8 +37,7 @@ pub(super) const COMMAND: Command = Command {
     usage_status: 255,
     outage: ("salloc: error: Job submit/allocate failed: ", 1),
     run: |options, orders| {
-        salloc(options, orders)
-            .map_err(|it| plan::reword(it, "Job submit/allocate failed", options))
+        salloc(options, orders).map_err(|it| reword(it, "Job submit/allocate failed", options))
     },
 };
 const HOLDER: [&str; 3] = ["/bin/sh", "-c", "read code; exit ${code:-1}"];

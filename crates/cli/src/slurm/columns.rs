@@ -9,6 +9,7 @@ use itertools::Itertools;
 use super::options::Options;
 
 const USUAL_WIDTH: usize = 20;
+const USUAL_LINE: usize = 128;
 const WIDEST: usize = 10_000;
 
 /// Something that can be listed. `Value` says how to get it.
@@ -176,7 +177,7 @@ impl<Value: Copy> Columns<Value> {
         cells: impl IntoIterator<Item = String>,
         marks_cuts: bool,
     ) -> io::Result<()> {
-        let mut line = self.prefix.clone();
+        let mut line = String::with_capacity(USUAL_LINE) + &self.prefix;
         for (Column { width, is_right, suffix, .. }, cell) in self.all.iter().zip(cells) {
             let mut cell = if crate::table::is_plain(&cell) { cell } else { printable(&cell) };
             if *width > 0 && cell.chars().count() > *width {

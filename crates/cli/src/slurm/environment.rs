@@ -12,7 +12,8 @@ use itertools::Itertools;
 use nix::unistd::{User, geteuid};
 
 use super::options::Options;
-use super::plan::{Plan, spread};
+use super::plan::Plan;
+use super::sizing::spread;
 use super::{CLUSTER, values};
 
 /// What is known only when the job starts.

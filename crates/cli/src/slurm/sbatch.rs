@@ -11,7 +11,8 @@ use apportion_notation::policy::Orders;
 
 use super::environment::{Environment, own_name};
 use super::options::Options;
-use super::plan::{self, Plan, rejection};
+use super::plan::{self, Plan};
+use super::rejection::{rejection, reword};
 use super::{Command, Misuse, connect, values};
 use crate::commands::submit::command_from_here;
 use crate::connection::Connection;
@@ -31,7 +32,7 @@ pub(super) const COMMAND: Command = Command {
     outage: ("sbatch: error: Batch job submission failed: ", 1),
     run: |options, orders| {
         let mut options = options.clone();
-        sbatch(&mut options, orders).map_err(|it| plan::reword(it, FAILED, &options))
+        sbatch(&mut options, orders).map_err(|it| reword(it, FAILED, &options))
     },
 };
 const VARIABLES: &str = "ACCOUNT=account ARRAY_INX=array CONSTRAINT=constraint ERROR=error EXPORT=export GPUS=gpus

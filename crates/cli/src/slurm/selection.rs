@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::environment::own_name;
 use super::options::Options;
-use super::{cluster, fields, plan, values};
+use super::{cluster, fields, sizing, values};
 use crate::connection::Connection;
 
 /// `7`, `7_3` or `7_[4-9]`.
@@ -133,7 +133,7 @@ impl Selection {
             partitions: list(&["partition"]),
             accounts: list(&["account", "accounts"]),
             qualities: list(&["qos"]),
-            nodes: plan::node_names(options, "nodelist")?,
+            nodes: sizing::node_names(options, "nodelist")?,
             alive_since: None,
         })
     }
@@ -199,10 +199,7 @@ impl Selection {
         found.sort_by_key(|it| it.id);
         found.dedup_by_key(|it| it.id);
         if self.jobs.is_empty() {
-            connection.jobs(&filter, |_, rows| {
-                found.extend(rows);
-                Ok(true)
-            })?;
+            found = connection.all_jobs(&filter)?;
         }
         found.retain(|it| self.includes(it, default_partition));
         Ok(found)

@@ -13,7 +13,7 @@ use super::columns::{Columns, Field, field};
 use super::fields::NULL;
 use super::options::Options;
 use super::values::{MEBIBYTE, show_now};
-use super::{Command, connect, hosts, plan};
+use super::{Command, connect, hosts, sizing};
 use crate::table::stdout;
 
 pub(super) const COMMAND: Command = Command {
@@ -184,7 +184,7 @@ fn sinfo(options: &Options, _: Orders) -> Result<u8> {
     let columns =
         Columns::of_listing(options, &std::env::var("SINFO_FORMAT").unwrap_or(usual), FIELDS)?;
     let (partitions, states, names) =
-        (options.list("partition"), options.list("states"), plan::node_names(options, "nodes")?);
+        (options.list("partition"), options.list("states"), sizing::node_names(options, "nodes")?);
     let (only_dead, only_live) = (options.has("dead"), options.has("responding"));
     options.accept(&["all", "exact", "hide", "local", "noconvert"]);
     options.finish("iterate json reservation yaml")?;

@@ -157,8 +157,9 @@ fn squeue(options: &Options, _: Orders) -> Result<u8> {
     let mut entries = fields::entries(&rows, &partition, folds).collect_vec();
     match order {
         Some(order) => sort(&mut entries, order)?,
-        None => entries
-            .sort_by_key(|it| (fields::partition(it.row, &partition), fields::state(it.row).1)),
+        None => entries.sort_by_cached_key(|it| {
+            (fields::partition(it.row, &partition), fields::state(it.row).1)
+        }),
     }
     let is_private =
         columns.all.iter().any(|it| ["workdir", "command", "stdout"].contains(&it.field.names));

@@ -131,7 +131,7 @@ fn a_requeued_job_runs_again_and_a_backup_has_both_attempts() {
     assert_eq!(api.get("/v1/audit")["items"][0]["action"], "took a backup");
     other.run("restore backup").ok();
     other.start("server");
-other.await_server();
+    other.await_server();
     assert_eq!(other.ended(1), row);
 }
 

@@ -55,6 +55,8 @@ impl Scheduler {
         decree: &Decree,
     ) -> Result<String, Fault> {
         check_reason(decree.reason.as_ref()).map_err(Failure::Invalid)?;
+        super::submit::first_of([(names.is_empty(), "name at least one node")])
+            .map_err(Failure::Invalid)?;
         let keys = self.find_nodes(names).map_err(Failure::Invalid)?;
         keys.iter()
             .try_for_each(|&key| check_action(&self.nodes[key], action))

@@ -29,17 +29,16 @@ impl Session {
             let (_turn, folder) = (turn, shared.folder.join(DRAFTS));
             let (path, _) = (folder.join("backup"), fs::remove_dir_all(&folder));
             fs::create_dir(&folder)?;
-            let file = apportion_store::backup(&shared.store, &path)
-                .and_then(|()| Ok(File::open(&path)?));
+            let file =
+                apportion_store::backup(&shared.store, &path).and_then(|()| Ok(File::open(&path)?));
             fs::remove_dir_all(&folder)?;
             file.and_then(|file| Ok((file.metadata()?.len(), file)))
         };
         let (length, file) = blocking(copy)
             .await?
             .map_err(|error| Failure::Unavailable(format!("cannot make a backup: {error}")))?;
-        let audit = move |it: &mut Scheduler| {
-            Ok(it.log(&caller, None, "took a backup".to_owned())?)
-        };
+        let audit =
+            move |it: &mut Scheduler| Ok(it.log(&caller, None, "took a backup".to_owned())?);
         self.shared.scheduler.write(audit).await.map(|()| (file, length))
     }
 }

@@ -7,6 +7,7 @@ use apportion_api::node::{Answer, Question};
 use apportion_api::step::{NewStep, StepAddress, StepCall, StepId, StepRequest, TERMINAL};
 use apportion_api::{Failure, Response};
 use apportion_engine::JobId;
+use nix::sys::signal::Signal;
 
 use super::Session;
 use crate::scheduler::{Fault, Scheduler};
@@ -35,6 +36,9 @@ impl Session {
             return Err(Failure::Invalid(
                 "a step takes no remarks, and at most 1MiB of input at a time".to_owned(),
             ));
+        }
+        if matches!(call, StepCall::Signal(number) if Signal::try_from(number).is_err()) {
+            return Err(Failure::Invalid("there is no such signal".to_owned()));
         }
         let id =
             StepId { attempt: address.attempt, uid: self.caller.credentials.uid, key: address.key };

@@ -10,8 +10,8 @@ mod paging;
 pub(crate) mod policy;
 mod quantity;
 pub(crate) mod report;
-pub(crate) mod submission;
 mod steps;
+pub(crate) mod submission;
 mod tokens;
 
 use std::sync::Arc;
@@ -49,7 +49,10 @@ struct Done {
 
 pub(crate) fn router() -> Router<Arc<App>> {
     let groups = [
-        ("jobs", submission::routes().merge(jobs::routes()).merge(log::routes()).merge(steps::routes())),
+        (
+            "jobs",
+            submission::routes().merge(jobs::routes()).merge(log::routes()).merge(steps::routes()),
+        ),
         ("cluster", cluster::routes().merge(events::routes()).merge(report::routes())),
         ("policy", policy::routes()),
         ("administration", administration::routes().merge(backup::routes())),
@@ -101,6 +104,7 @@ fn state_ranges(schema: &mut Value) {
     };
     match (largest, schema) {
         (Some((format, largest)), schema) => {
+            let largest = schema["maximum"].as_u64().unwrap_or(largest);
             (schema["format"], schema["maximum"]) = (format.into(), largest.into())
         }
         (None, Value::Object(fields)) => fields.values_mut().for_each(state_ranges),

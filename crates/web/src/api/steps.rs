@@ -164,7 +164,7 @@ enum Call {
     /// Change the size of its terminal.
     Resize(WindowSize),
     /// Send its processes the signal with this number.
-    Signal(u8),
+    Signal(i32),
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -189,7 +189,7 @@ async fn call_step(
             StepCall::Write(number, BASE64_STANDARD.decode(data).map_err(not_base64)?.into())
         }
         Call::Resize(size) => StepCall::Resize(size),
-        Call::Signal(number) => StepCall::Signal(number.into()),
+        Call::Signal(number) => StepCall::Signal(number),
     };
     Step::find(session.0, job, &name).await?.call(call).await?;
     Ok(Json(Done { done: "passed on".to_owned() }))

@@ -3,8 +3,12 @@
 //!
 //! Nobody knows how much a framework wants, so it asks for a node's worth more, or as much again as
 //! it has. Only one that took its last offer may reclaim, or an idle one would evict for nothing.
+//!
+//! Nor does anybody know how much memory it wants. So a unit is booked very little, and an offer adds
+//! what is spare on its node, which is not booked: the offer is rescinded if other work takes it.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::time::Duration;
 
 use apportion_api::FIRST_UNIT;
@@ -28,6 +32,8 @@ const LONG_LEASE: Duration = Duration::from_secs(60);
 const REST: Duration = Duration::from_secs(5);
 /// Part of a node is refused no longer, since more of it may come free.
 const LONGEST_PART_REFUSAL: Duration = Duration::from_secs(60);
+/// The least that Mesos offers.
+const UNIT_MEMORY: u64 = 32 << 20;
 const NEVER_RECLAIM: Duration = Duration::from_millis(convert::LONGEST_MS);
 
 #[derive(Debug, Default)]
@@ -46,6 +52,8 @@ pub(super) struct Appetite {
     is_suppressed: bool,
     /// Since when it has taken what it was offered.
     eager_since: Option<Time>,
+    /// It declined CPUs that came with little memory, so its units ask for their part of it.
+    wants_memory: bool,
     rests_until: Time,
     /// Until when it wants nothing of each node.
     refusals: BTreeMap<String, Time>,
@@ -59,6 +67,7 @@ struct Terms {
     /// Units without a GPU and with one, those that are offered included.
     counts: [u32; 2],
     eager_since: Option<Time>,
+    wants_memory: bool,
     refused: Vec<String>,
     offers: Vec<String>,
 }
@@ -67,6 +76,7 @@ struct Terms {
 struct Lease {
     node: NodeId,
     units: Vec<(JobId, Part)>,
+    spare_memory: u64,
     made: Time,
 }
 
@@ -153,6 +163,10 @@ impl Scheduler {
         fresh.for_each(|(id, unit, part)| {
             groups.entry(id).or_default().entry(part.node).or_default().push((unit, part))
         });
+        let mut unoffered = BTreeMap::<NodeId, u64>::new();
+        for (node, units) in groups.values().flatten() {
+            *unoffered.entry(*node).or_default() += units.len() as u64;
+        }
         for (id, nodes) in groups {
             let is_wanted = self
                 .frameworks
@@ -166,14 +180,19 @@ impl Scheduler {
             let mut offers = Vec::new();
             for (node, units) in nodes {
                 let record = &self.nodes[self.nodes.by_id[&node]].record;
-                let (labels, room) =
+                let (labels, mut room) =
                     (record.labels.iter().cloned().collect(), self.room_of(units.iter()));
+                let [on_node, under_limits] = self.engine.spare_memory(units[0].0);
+                let [of_node, of_user] = self.promised_memory(&id, node);
+                let (own, left) = (units.len() as u64, unoffered.entry(node).or_default());
+                let spare_memory = (on_node.saturating_sub(of_node) / *left * own)
+                    .min(under_limits.saturating_sub(of_user));
+                (*left, room.memory) = (*left - own, room.memory + spare_memory);
                 let offer = Offer { id: random_id(), node: record.name.clone(), labels, room };
-                self.frameworks
-                    .get(&id)
-                    .appetite
-                    .offers
-                    .insert(offer.id.clone(), Lease { node, units, made: self.clock.now() });
+                self.frameworks.get(&id).appetite.offers.insert(
+                    offer.id.clone(),
+                    Lease { node, units, spare_memory, made: self.clock.now() },
+                );
                 offers.push(offer);
             }
             self.frameworks.tell(&id, Notice::Offers(offers));
@@ -184,6 +203,24 @@ impl Scheduler {
         {
             self.rescind(&id, |_, lease| lease.units.iter().any(|it| evicted.contains(&it.0)));
         }
+    }
+
+    /// The spare memory that is in offers: on a node, and to the frameworks of this one's user.
+    fn promised_memory(&self, id: &str, node: NodeId) -> [u64; 2] {
+        let (uid, mut promised) = (self.frameworks.by_id[id].record.uid, [0, 0]);
+        for framework in self.frameworks.by_id.values() {
+            for lease in framework.appetite.offers.values() {
+                promised[0] += lease.spare_memory * u64::from(lease.node == node);
+                promised[1] += lease.spare_memory * u64::from(framework.record.uid == uid);
+            }
+        }
+        promised
+    }
+
+    /// Whether all that it offers is still to be had.
+    fn stands(&self, lease: &Lease) -> bool {
+        let spare = self.engine.spare_memory(lease.units[0].0);
+        self.is_open(lease.node) && spare.iter().all(|&it| it >= lease.spare_memory)
     }
 
     /// Returns whether there were any such.
@@ -221,7 +258,7 @@ impl Scheduler {
 
     pub(super) fn tend_offers(&mut self, id: &str) {
         let now = self.clock.now();
-        self.rescind(id, |it, lease| !it.is_open(lease.node));
+        self.rescind(id, |it, lease| !it.stands(lease));
         if !self.frameworks.by_id[id].appetite.offers.is_empty() {
             let mut others = self
                 .frameworks
@@ -267,6 +304,7 @@ impl Scheduler {
         Terms {
             counts: [0, 1].map(count),
             eager_since,
+            wants_memory: framework.appetite.wants_memory,
             refused: refusals.keys().cloned().collect(),
             offers: offers.keys().cloned().collect(),
         }
@@ -297,6 +335,7 @@ impl Scheduler {
             }
             let job = records::Job {
                 gpus: gpus as u64,
+                memory: (!terms.wants_memory).then_some(UNIT_MEMORY),
                 except_nodes: terms.refused.iter().cloned().collect(),
                 ..framework.record.model.clone()
             };
@@ -321,19 +360,28 @@ impl Scheduler {
     pub(super) fn take_offers(&mut self, id: &str, offers: &[String]) -> (Vec<Taken>, bool) {
         let appetite = &mut self.frameworks.get(id).appetite;
         let leases = offers.iter().filter_map(|it| appetite.offers.remove(it)).collect_vec();
-        let is_whole =
-            leases.len() == offers.len() && leases.iter().all(|it| self.is_open(it.node));
-        let mut by_node = BTreeMap::<_, Vec<_>>::new();
-        leases.into_iter().for_each(|it| by_node.entry(it.node).or_default().extend(it.units));
-        let take = |(node, units): (NodeId, Vec<(JobId, Part)>)| {
+        let is_whole = leases.len() == offers.len();
+        let mut by_node = BTreeMap::<NodeId, Lease>::new();
+        for lease in leases {
+            match by_node.entry(lease.node) {
+                Entry::Vacant(entry) => drop(entry.insert(lease)),
+                Entry::Occupied(mut entry) => {
+                    entry.get_mut().spare_memory += lease.spare_memory;
+                    entry.get_mut().units.extend(lease.units);
+                }
+            }
+        }
+        let is_whole = is_whole && by_node.values().all(|it| self.stands(it));
+        let take = |Lease { node, units, spare_memory, .. }| {
             self.free(&units);
+            let booked = self.room_of(units.iter());
             Taken {
                 node,
-                room: self.room_of(units.iter()),
+                room: Room { memory: booked.memory + spare_memory, ..booked },
                 gpus: units.into_iter().flat_map(|it| it.1.gpus).collect(),
             }
         };
-        let taken = by_node.into_iter().map(take).collect_vec();
+        let taken = by_node.into_values().map(take).collect_vec();
         let is_usable = is_whole && taken.len() == 1;
         (taken, is_usable)
     }
@@ -351,6 +399,17 @@ impl Scheduler {
             self.nodes.by_id.get(&left.node).map(|&key| &self.nodes[key].record),
         );
         let appetite = &mut self.frameworks.get(id).appetite;
+        let is_lean = node.is_some_and(|it| {
+            let of = |name| u128::from(it.capacity.get(name).copied().unwrap_or(0));
+            u128::from(left.room.memory + UNIT_MEMORY) * of(names::CPU)
+                < u128::from(left.room.millicpus) * of(names::MEMORY)
+        });
+        if !has_launched && is_lean && !appetite.wants_memory {
+            // That says nothing of whether it has work.
+            appetite.wants_memory = true;
+            return;
+        }
+        appetite.wants_memory &= !has_launched;
         appetite.eager_since = has_launched.then(|| appetite.eager_since.unwrap_or(now));
         if let Some(node) = node.filter(|_| left.room.millicpus >= MILLICPUS_PER_CPU) {
             let is_whole = node
