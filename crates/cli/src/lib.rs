@@ -4,6 +4,7 @@ mod attach;
 mod commands;
 mod connection;
 mod files;
+mod kubernetes;
 mod script;
 mod slurm;
 mod table;
@@ -204,7 +205,7 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
         Command::Nodes(format) => nodes::nodes(connect()?, format),
         Command::Node(command) => nodes::node(connect()?, command),
         Command::Keeper { folder } => daemon::keeper(&folder),
-        Command::Submit(arguments) => submit::submit(connect()?, arguments, orders),
+        Command::Submit(arguments) => submit::submit(connect, arguments, orders),
         Command::Jobs(arguments) => jobs::jobs(connect()?, arguments),
         Command::Show(arguments) => show::show(connect()?, &arguments),
         Command::Logs(arguments) => logs::logs(connect()?, &arguments),

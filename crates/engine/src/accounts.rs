@@ -156,9 +156,9 @@ pub(crate) struct Badge {
     pub(crate) submissions: u32,
     pub(crate) tally: Tally,
     accounts: Vec<AccountId>,
-    watched: SmallVec<[AccountId; 2]>,
+    watched: SmallVec<AccountId, 2>,
     /// The accounts that limit running jobs.
-    pub(crate) limited: SmallVec<[AccountId; 2]>,
+    pub(crate) limited: SmallVec<AccountId, 2>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -37,7 +37,7 @@ impl Part {
     }
 }
 
-pub(crate) type Parts = SmallVec<[Part; 1]>;
+pub(crate) type Parts = SmallVec<Part, 1>;
 
 pub(crate) fn total_of(parts: &[Part]) -> Resources {
     let mut total = Resources::default();
@@ -119,6 +119,8 @@ pub(crate) struct Allocations {
     /// The jobs that run in each waiting job's reserved room.
     pub(crate) loans: BTreeMap<JobId, BTreeSet<JobId>>,
     pub(crate) setbacks: BTreeMap<JobId, Setbacks>,
+    /// The running jobs that their driver cannot evict for now.
+    pub(crate) shielded: BTreeSet<JobId>,
     /// By user name, since a user may be in several queues.
     pub(crate) protected_jobs: BTreeMap<String, u32>,
     pub(crate) nice_jobs: u32,
@@ -127,6 +129,7 @@ pub(crate) struct Allocations {
 impl Allocations {
     pub(crate) fn is_spared(&self, job: JobId) -> bool {
         self.setbacks.get(&job).is_some_and(|setbacks| setbacks.evictions >= MOST_EVICTIONS)
+            || self.shielded.contains(&job)
     }
 
     pub(crate) fn idle_of(&self, app: MemberId) -> impl Iterator<Item = JobId> {
@@ -384,7 +387,7 @@ impl Engine {
             tally.allocated -= total;
         });
         self.open_maximums(app);
-        self.tree[app].holdings.retain(|(kind, held)| {
+        self.tree[app].holdings.retain_mut(|(kind, held)| {
             if *kind == total.kind() {
                 *held -= total;
             }

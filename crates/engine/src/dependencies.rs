@@ -8,7 +8,7 @@ use crate::job::{JobId, JobRange};
 
 /// Dependants are named by their first ids, which are never given out again, so one that has
 /// since been cancelled is simply not found.
-type Dependants = SmallVec<[JobId; 2]>;
+type Dependants = SmallVec<JobId, 2>;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Dependencies {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::accounts::Accounts;
 use crate::ageing::Ageing;
-use crate::allocation::{Allocations, Part, Phase, Setbacks};
+use crate::allocation::{Allocation, Allocations, Part, Phase, Setbacks};
 use crate::backlog::{Backlog, Batch, BatchId, GroupKey};
 use crate::cluster::{Cluster, NodeId, NodeSpec};
 use crate::cycle::{Reservations, Upkeep};
@@ -33,7 +33,7 @@ pub enum Effect {
         /// The job.
         job: JobId,
         /// What it has on each node.
-        parts: SmallVec<[Part; 1]>,
+        parts: SmallVec<Part, 1>,
     },
     /// Warn a running job, and kill it if it outlasts its grace.
     Evict(Eviction),
@@ -292,6 +292,7 @@ impl Engine {
     pub fn finish(&mut self, now: Time, job: JobId, outcome: Outcome) {
         self.advance(now);
         self.vacate(job);
+        self.allocations.shielded.remove(&job);
         let allocation = self.deallocate(job, outcome == Outcome::Requeued);
         if outcome == Outcome::Requeued {
             let setbacks = self.allocations.setbacks.entry(job).or_default();
@@ -320,6 +321,32 @@ impl Engine {
                 marks.remove(&(running.app, job));
             }
         }
+    }
+
+    /// Keeps reclaim off a running job, or lets it back. If the job had been evicted, that is taken
+    /// back, and those who were to have its room look for other room.
+    pub fn set_shielded(&mut self, now: Time, job: JobId, shielded: bool) {
+        self.advance(now);
+        let Some(allocation) = self.allocations.by_job.get(&job) else { return };
+        let is_reprieved = allocation.phase == Phase::Evicted && shielded;
+        if allocation.phase != Phase::Running && !is_reprieved {
+            return;
+        }
+        let Allocation { batch, shape, parts, started, .. } = Allocation::clone(allocation);
+        if is_reprieved {
+            parts.iter().for_each(|part| self.abandon_claims_on(part.node));
+        }
+        self.shapes.retain(shape);
+        self.vacate(job);
+        self.deallocate(job, true);
+        match shielded {
+            true => self.allocations.shielded.insert(job),
+            false => self.allocations.shielded.remove(&job),
+        };
+        self.allocate_as(shape, batch, job, parts);
+        self.shapes.release(shape, &self.cluster.catalog);
+        self.occupy(job, started);
+        self.abandon_claims_past_limits();
     }
 
     /// In a restore: these tasks of a submission just made had already ended.

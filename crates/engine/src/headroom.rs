@@ -32,7 +32,7 @@ impl Engine {
         &self,
         app: MemberId,
         counted: &impl Fn(MemberId, ResourceId) -> u64,
-    ) -> SmallVec<[Cap; 4]> {
+    ) -> SmallVec<Cap, 4> {
         let mut caps = SmallVec::new();
         let (mut unlent, mut below) = (Resources::default(), app);
         for owner in self.tree.ancestors(app) {

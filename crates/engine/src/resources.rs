@@ -322,7 +322,7 @@ impl Fluid {
 
 /// Upper bounds on some resources. Unlike a vector, it leaves the others unbounded.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Ceiling(SmallVec<[(ResourceId, u64); 3]>);
+pub(crate) struct Ceiling(SmallVec<(ResourceId, u64), 3>);
 
 impl Ceiling {
     pub(crate) fn iter(&self) -> impl Iterator<Item = (ResourceId, u64)> {

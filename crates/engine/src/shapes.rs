@@ -146,7 +146,7 @@ impl Shape {
 pub(crate) struct Shapes {
     table: Table<ShapeId, Shape>,
     /// One for each access to room that is set aside.
-    by_request: FxHashMap<Request, SmallVec<[ShapeId; 2]>>,
+    by_request: FxHashMap<Request, SmallVec<ShapeId, 2>>,
     waiting: BTreeSet<(Size, ShapeId)>,
     untried: BTreeSet<ShapeId>,
     /// How many shapes insist on each facet.

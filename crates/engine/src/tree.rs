@@ -66,7 +66,7 @@ pub(crate) struct Member {
     /// Submissions below it that have not ended. They keep it in the tree.
     pub(crate) submissions: u32,
     /// In a user: each set of tags that their jobs have.
-    pub(crate) badges: SmallVec<[BadgeId; 1]>,
+    pub(crate) badges: SmallVec<BadgeId, 1>,
     /// The path of the queue that it is, or is in.
     pub(crate) queue: Arc<str>,
     /// Whether it has a user's nice jobs.
@@ -104,7 +104,7 @@ pub(crate) struct Member {
     /// Held or pledged by protected jobs.
     pub(crate) protected: Resources,
     /// In an app, what is held or pledged, by kind of job.
-    pub(crate) holdings: SmallVec<[(ResourceSet, Resources); 1]>,
+    pub(crate) holdings: SmallVec<(ResourceSet, Resources), 1>,
 
     pub(crate) meter: Meter,
     /// Its usage at the last refresh, as a share of a full history of capacity.
@@ -253,7 +253,7 @@ impl IndexMut<MemberId> for Tree {
     }
 }
 
-pub(crate) type Lineage = SmallVec<[MemberId; 8]>;
+pub(crate) type Lineage = SmallVec<MemberId, 8>;
 
 impl Tree {
     /// `member` and all above it, up to and including the root.

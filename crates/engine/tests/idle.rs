@@ -75,3 +75,24 @@ fn the_mark_can_be_taken_off_and_goes_with_the_attempt() {
     engine.take_effects();
     assert_eq!(victims(engine, &[], 1), [3]);
 }
+
+#[test]
+fn an_eviction_that_is_refused_goes_to_another_job_until_the_shield_is_off() {
+    let mut engine = full(1, "bb");
+    submit(&mut engine, 30, "jane", 1);
+    let next_victim = |engine: &mut Engine, at| {
+        engine.run_cycle(minute(at));
+        engine.audit();
+        engine.take_effects().into_iter().find_map(|effect| match effect {
+            Effect::Evict(eviction) => Some(eviction.job.0),
+            _ => None,
+        })
+    };
+    for (at, expected) in [(32, 2), (33, 1)] {
+        assert_eq!(next_victim(&mut engine, at), Some(expected));
+        engine.set_shielded(minute(at), JobId(expected), true);
+    }
+    assert_eq!(next_victim(&mut engine, 34), None);
+    engine.set_shielded(minute(35), JobId(1), false);
+    assert_eq!(next_victim(&mut engine, 35), Some(1));
+}

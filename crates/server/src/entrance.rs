@@ -10,6 +10,8 @@ use tokio::sync::watch;
 
 use crate::caller::Caller;
 use crate::keyring::{self, Kind, Pass};
+use crate::pods::{Books, Link, Orders};
+use crate::scheduler::Scheduler;
 use crate::session::{Session, blocking};
 use crate::shared::Shared;
 
@@ -55,6 +57,13 @@ impl Entrance {
         };
         let session = Session::new(shared, caller);
         session.check_standing().await.map(|()| session)
+    }
+
+    /// For the back end that speaks to Kubernetes, in place of any former link.
+    pub async fn link_pods(&self) -> Result<(Link, Books, Orders), Failure> {
+        let scheduler = self.shared()?.scheduler.clone();
+        let (number, books, orders) = scheduler.write(Scheduler::link_pods).await?;
+        Ok((Link { scheduler, number }, books, orders))
     }
 
     /// Exchanges the code of a sign-in link for the secret of a token.

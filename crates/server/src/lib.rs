@@ -16,6 +16,7 @@ mod handle;
 mod keyring;
 mod listing;
 mod network;
+pub mod pods;
 mod ration;
 mod rehearsal;
 mod report;

@@ -9,7 +9,7 @@ use apportion_store::records::{
 };
 
 use crate::convert::{self, log_path, seconds};
-use crate::scheduler::Fault;
+use crate::scheduler::{Fault, not_for_pods};
 use crate::wording;
 
 /// Who is looking.
@@ -162,8 +162,10 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
     let whole_array = row.tasks.is_some();
 
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let private =
-        inside.then(|| store.command(submission.id)).transpose()?.map(|command| Private {
+    let private = (inside && job.pods.is_none())
+        .then(|| store.command(submission.id))
+        .transpose()?
+        .map(|command| Private {
             command: command.arguments.iter().map(|argument| text(argument)).collect(),
             directory: text(&command.directory),
             errors: command.errors.as_ref().map(|it| {
@@ -217,6 +219,9 @@ pub(crate) fn log_source(
     viewer: Viewer,
 ) -> Result<(State, Option<LogSource>), Fault> {
     let submission = find(store, id)?;
+    if submission.job.pods.is_some() {
+        return Err(not_for_pods(id, "use `kubectl logs`").into());
+    }
     if !viewer.may_see_inside(&submission) {
         let submitter = &submission.job.submitter;
         let message = format!(

@@ -34,11 +34,7 @@ pub(crate) fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address}"))
 }
 
-pub(crate) async fn serve(
-    listener: TcpListener,
-    acceptor: Acceptor,
-    shared: Arc<Shared>,
-) -> std::convert::Infallible {
+pub(crate) async fn serve(listener: TcpListener, acceptor: Acceptor, shared: Arc<Shared>) -> ! {
     let handshakes = Arc::new(Semaphore::new(MOST_HANDSHAKES));
     let (mut tasks, mut refusals) = (JoinSet::new(), Refusals::default());
     loop {

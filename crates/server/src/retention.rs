@@ -1,6 +1,5 @@
 //! Bounds the store. Totals are kept apart from jobs, so nothing here changes a report.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -36,7 +35,7 @@ impl Default for Retention {
     }
 }
 
-pub(crate) async fn keep_to(retention: Retention, shared: Arc<Shared>) -> Infallible {
+pub(crate) async fn keep_to(retention: Retention, shared: Arc<Shared>) -> ! {
     let mut changes = shared.scheduler.changes.clone();
     loop {
         tokio::time::sleep(BUSY_PERIOD.min(retention.age)).await;

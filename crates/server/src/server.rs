@@ -1,6 +1,5 @@
 //! Takes a state folder, and then leads the cluster or stands by to.
 
-use std::convert::Infallible;
 use std::fs::File;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -147,7 +146,7 @@ impl Server {
         }))
     }
 
-    async fn serve(&mut self, listener: &UnixListener) -> anyhow::Result<Infallible> {
+    async fn serve(&mut self, listener: &UnixListener) -> anyhow::Result<!> {
         let (options, servers) = (&self.options, watch::Sender::new(None));
         let turns = async {
             loop {
@@ -183,10 +182,10 @@ struct Survey {
 }
 
 /// Says where this server is, and keeps finding out where the others are.
-async fn survey(options: &Options, found: &watch::Sender<Option<Survey>>) -> Infallible {
+async fn survey(options: &Options, found: &watch::Sender<Option<Survey>>) -> ! {
     let own = options.addresses();
     if !options.store.is_shared() {
-        return std::future::pending().await;
+        std::future::pending::<!>().await;
     }
     let (mut reader, mut announced) = (None, None::<std::time::Instant>);
     loop {
@@ -269,7 +268,7 @@ async fn lead(
     listener: &UnixListener,
     surveys: watch::Receiver<Option<Survey>>,
     leader: &watch::Sender<Option<Arc<Shared>>>,
-) -> anyhow::Result<Infallible> {
+) -> anyhow::Result<!> {
     let (handle, inbox) = handle::channel();
     let shared = Arc::new(Shared::new(handle.clone(), scheduler.keyring()?, options));
     leader.send_replace(Some(Arc::clone(&shared)));
@@ -310,7 +309,7 @@ async fn pass_on_surveys(
     own: &[String],
     mut surveys: watch::Receiver<Option<Survey>>,
     scheduler: Handle,
-) -> Infallible {
+) -> ! {
     while surveys.changed().await.is_ok() {
         let servers = merge(own, surveys.borrow_and_update().as_ref());
         let _ = scheduler.read(|it| it.set_servers(servers)).await;

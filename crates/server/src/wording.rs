@@ -17,7 +17,7 @@ pub(crate) fn cancellation(cancellation: &Cancellation) -> String {
     }
 }
 
-fn stop(cause: &StopCause) -> String {
+pub(crate) fn stop(cause: &StopCause) -> String {
     match cause {
         StopCause::Cancelled { by } => format!("cancelled by {by}"),
         StopCause::Requeued { by } => format!("requeued by {by}"),

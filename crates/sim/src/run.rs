@@ -39,7 +39,7 @@ pub fn run<'a>(
 }
 
 struct Attempt {
-    nodes: SmallVec<[NodeId; 1]>,
+    nodes: SmallVec<NodeId, 1>,
     /// How much it holds of the resource that stands for work.
     size: f64,
     ends: Time,
@@ -271,7 +271,7 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    fn begin_attempt(&mut self, job: JobId, nodes: SmallVec<[NodeId; 1]>, size: f64) {
+    fn begin_attempt(&mut self, job: JobId, nodes: SmallVec<NodeId, 1>, size: f64) {
         let record = self.ledger.job(job);
         record.first_start.get_or_insert(self.now);
         (record.start, record.running) = (Some(self.now), true);

@@ -23,10 +23,7 @@ pub struct Route {
 
 /// Passes each connection on, after a word on who made it. When `route` changes, as it does on a
 /// loss of contact, those that are open are closed, and their clients connect again.
-pub async fn serve(
-    listener: &UnixListener,
-    route: watch::Receiver<Route>,
-) -> std::convert::Infallible {
+pub async fn serve(listener: &UnixListener, route: watch::Receiver<Route>) -> ! {
     peer::serve(listener, |stream, credentials| {
         let mut changes = route.clone();
         let route = changes.borrow_and_update().clone();

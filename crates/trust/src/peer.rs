@@ -66,7 +66,7 @@ pub async fn turn_away(link: Link, failure: Failure) -> io::Result<()> {
 pub async fn serve<Task: Future<Output = io::Result<()>> + Send + 'static>(
     listener: &UnixListener,
     task: impl Fn(UnixStream, Credentials) -> Task,
-) -> std::convert::Infallible {
+) -> ! {
     let (mut allowances, mut tasks) = (Allowances::default(), tokio::task::JoinSet::new());
     loop {
         let Ok((stream, _)) = listener.accept().await else {

@@ -1,7 +1,6 @@
 //! Takes connections, so that those who have shown no token cannot crowd out those who have.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock, Weak};
@@ -40,7 +39,7 @@ pub(crate) async fn serve(
     listener: TcpListener,
     certificate: Option<Arc<Certificate>>,
     router: Router,
-) -> Infallible {
+) -> ! {
     let mut strangers = VecDeque::<(Weak<Connection>, AbortHandle)>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {

@@ -108,7 +108,7 @@ impl Journal {
     pub(super) fn on(disk: Box<dyn Disk>, bytes: &[u8]) -> Opened {
         let mut journal = Self { disk, slots: (bytes.len() / SLOT_BYTES).max(1), free: Vec::new() };
         let mut records = Vec::new();
-        for (index, slot) in bytes.chunks_exact(SLOT_BYTES).enumerate().skip(1) {
+        for (index, slot) in bytes.as_chunks::<SLOT_BYTES>().0.iter().enumerate().skip(1) {
             match rmp_serde::from_slice(slot) {
                 Ok(record) => records.push((Slot(index), record)),
                 Err(_) => journal.free.push(Slot(index)),

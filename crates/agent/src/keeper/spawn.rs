@@ -5,7 +5,6 @@
 
 #![allow(unsafe_code, reason = "forking, signal dispositions and `environ` have no safe interface")]
 
-use std::convert::Infallible;
 use std::ffi::{OsStr, OsString, c_char};
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
@@ -296,7 +295,7 @@ impl<'a> Prepared<'a> {
         }
     }
 
-    fn become_job(&self) -> Result<Infallible, Failure> {
+    fn become_job(&self) -> Result<!, Failure> {
         let (launch, job) = (self.launch, &self.launch.command);
         self.settle_in()?;
         self.become_user().map_err(|error| {
@@ -337,7 +336,7 @@ impl<'a> Prepared<'a> {
         setuid(uid.into())
     }
 
-    fn execute(&self) -> io::Result<Infallible> {
+    fn execute(&self) -> io::Result<!> {
         let job = &self.launch.command;
         let for_script = job.script.as_ref().map(|script| {
             let (path, shell) =

@@ -27,7 +27,7 @@ use crate::attach::{self, Step};
 use crate::connection::Connection;
 use crate::slurm::Directives;
 use crate::table::{print_json, say};
-use crate::{script, values};
+use crate::{kubernetes, script, values};
 
 #[derive(Debug, Args)]
 pub(crate) struct Job {
@@ -116,6 +116,12 @@ pub(crate) struct Submit {
     /// Do not start until released
     #[arg(long)]
     hold: bool,
+    /// Run in this image, as a Job of Kubernetes that is made with your kubeconfig. Prints its name
+    #[arg(long)]
+    image: Option<String>,
+    /// With --image: whose it is [default: that of your kubeconfig]
+    #[arg(long, requires = "image")]
+    namespace: Option<String>,
     #[command(flatten)]
     job: Job,
 }
@@ -216,17 +222,40 @@ fn dry_run(mut connection: Connection, job: Job, orders: Orders, hold: bool) -> 
 }
 
 pub(crate) fn submit(
-    mut connection: Connection,
-    Submit { hold, job }: Submit,
+    connect: impl FnOnce() -> Result<Connection>,
+    Submit { hold, image, namespace, job }: Submit,
     orders: Orders,
 ) -> Result<()> {
     anyhow::ensure!(!job.pty, "a terminal needs someone at it; use `apportion run --pty`");
+    if let Some(image) = image {
+        return submit_to_kubernetes(job, hold, &image, namespace.as_deref());
+    }
+    let mut connection = connect()?;
     if job.dry_run {
         return dry_run(connection, job, orders, hold);
     }
     let job = job.into_new(&mut connection, orders, hold)?;
     let id = connection.submit(job)?;
     Ok(writeln!(std::io::stdout(), "{id}")?)
+}
+
+/// The command is the image's, so no file of this machine is read and no variable is passed on.
+fn submit_to_kubernetes(
+    mut job: Job,
+    hold: bool,
+    image: &str,
+    namespace: Option<&str>,
+) -> Result<()> {
+    let arguments = job.command.drain(..).map(|it| it.into_vec().into()).collect();
+    let (is_dry, command) = (job.dry_run, Command { arguments, ..Command::default() });
+    let mut new = NewJob { millicpus: MILLICPUS_PER_CPU, nodes: 1, command, ..NewJob::default() };
+    job.lay_over(&mut new, hold);
+    let tag = &uuid::Uuid::new_v4().simple().to_string()[..8];
+    let manifest = kubernetes::job_manifest(&new, image, tag)?;
+    if is_dry {
+        return Ok(print_json(&manifest)?);
+    }
+    Ok(writeln!(std::io::stdout(), "job/{}", kubernetes::create_job(manifest, namespace)?)?)
 }
 
 pub(crate) fn run(mut connection: Connection, job: Job, orders: Orders) -> Result<ExitCode> {

@@ -249,7 +249,7 @@ impl Cluster {
             let is_shared = !set_aside.any(|(queue, _)| shape.ask.has_access_to(queue));
             Some(((is_shared, Size::from(room(node))), node, need))
         };
-        let mut candidates = SmallVec::<[((bool, Size), NodeId, Resources); 4]>::new();
+        let mut candidates = SmallVec::<((bool, Size), NodeId, Resources), 4>::new();
         if !shape.request.only_nodes.is_empty() {
             candidates.extend(
                 shape.request.only_nodes.iter().filter_map(|it| self.find(it).and_then(admit)),

@@ -134,7 +134,7 @@ impl<'a> Draft<'a> {
 
     /// The reservations on a node that the claimant would delay, of jobs larger than itself. Were
     /// it free to take their room, small jobs within their due would starve them.
-    fn larger_holders(&self, node: NodeId) -> SmallVec<[&'a Booking; 1]> {
+    fn larger_holders(&self, node: NodeId) -> SmallVec<&'a Booking, 1> {
         let Engine { reservations, shapes, .. } = self.engine;
         let need = self.need(node);
         let delayed = reservations.delayed(node, &need, self.engine.planned_end(self.shape));
@@ -225,7 +225,7 @@ impl<'a> Draft<'a> {
         let engine = self.engine;
         let claimant = Claimant::new(engine, self.app, self.shape.kind, self.shape.least.clone())?;
         let hopeless = lessons.hopeless_for((self.app, self.shape_id, self.borrows));
-        let mut options = SmallVec::<[(NodeId, Vec<JobId>); NODES_COMPARED]>::new();
+        let mut options = SmallVec::<(NodeId, Vec<JobId>), NODES_COMPARED>::new();
         // What is lacking on each node met so far; nothing, for one that is not worth another try.
         let mut lacks = FxHashMap::<NodeId, ResourceSet>::default();
         let mut looks_left = usize::MAX;
@@ -332,18 +332,14 @@ impl<'a> Draft<'a> {
         useful: impl Fn(JobId) -> bool,
     ) -> Option<JobId> {
         let engine = self.engine;
-        let mut best_first = SmallVec::<[_; 8]>::new();
+        let mut best_first = SmallVec::<_, 8>::new();
         for (tenant, passed) in tenants.iter().zip(passed) {
             if *passed < tenant.jobs.len()
                 && !claimant.above_due(tenant.app, lacking, false, paper).is_empty()
             {
                 let owners = engine.tree.lineage(tenant.app).into_iter();
                 let excesses = owners.map(|id| engine.excess(id, &paper.standing(id)));
-                best_first.push((
-                    Reverse(excesses.collect::<SmallVec<[u64; 4]>>()),
-                    tenant,
-                    passed,
-                ));
+                best_first.push((Reverse(excesses.collect::<SmallVec<u64, 4>>()), tenant, passed));
             }
         }
         best_first.sort_by(|a, b| a.0.cmp(&b.0));

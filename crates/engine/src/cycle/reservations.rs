@@ -49,7 +49,7 @@ pub(crate) struct Reservations {
     planned: usize,
     /// The holders that have theirs for their age.
     pub(super) aged: Vec<JobId>,
-    bookings: FxHashMap<NodeId, SmallVec<[Booking; 1]>>,
+    bookings: FxHashMap<NodeId, SmallVec<Booking, 1>>,
     /// Where room has been gathering, which a new plan should not forget.
     former_nodes: Vec<NodeId>,
     /// Nodes that will have room in the next round which they did not have in this one.
@@ -251,7 +251,7 @@ impl Engine {
     }
 
     fn candidates(&self, holder: JobId, shape: &Shape) -> impl Iterator<Item = NodeId> {
-        let mut nodes = SmallVec::<[NodeId; 8]>::from_slice(&self.reservations.former_nodes);
+        let mut nodes = SmallVec::<NodeId, 8>::from(&self.reservations.former_nodes[..]);
         if !shape.request.only_nodes.is_empty() {
             nodes.extend(shape.request.only_nodes.iter().filter_map(|it| self.cluster.find(it)));
         } else {

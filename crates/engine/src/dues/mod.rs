@@ -195,7 +195,7 @@ impl Engine {
             let jobs = self.jobs_in_demand(key, group, pressure);
             (shape.kind, Fluid::default(), shape.typical.scaled(jobs))
         });
-        let mut by_kind = SmallVec::<[(ResourceSet, Fluid, Fluid); 2]>::new();
+        let mut by_kind = SmallVec::<(ResourceSet, Fluid, Fluid), 2>::new();
         for more in held.chain(waiting) {
             match by_kind.binary_search_by_key(&more.0, |it| it.0) {
                 Ok(at) => {

@@ -109,7 +109,7 @@ pub(crate) trait Sieve {
 pub(crate) struct Sequence {
     lanes: Table<LaneId, Lane>,
     /// Each member's lanes, indexed as the tree is.
-    by_member: Vec<SmallVec<[(Track, LaneId); 2]>>,
+    by_member: Vec<SmallVec<(Track, LaneId), 2>>,
     walk: u64,
 }
 
@@ -292,8 +292,8 @@ impl Sequence {
     }
 
     /// Where it stands among its siblings at each level, from the top down.
-    fn standings(&self, engine: &Engine, stop: &Stop) -> SmallVec<[Standing<'_>; 8]> {
-        let mut standings = SmallVec::from_elem(Standing::OfJob(Some(stop.place)), 1);
+    fn standings(&self, engine: &Engine, stop: &Stop) -> SmallVec<Standing<'_>, 8> {
+        let mut standings = SmallVec::from([Standing::OfJob(Some(stop.place))]);
         let mut lane = stop.lane;
         while let Some(parent) = self.lanes[lane].parent {
             standings.push(match self.lanes[parent].by_job {

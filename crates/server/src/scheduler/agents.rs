@@ -104,6 +104,9 @@ impl Scheduler {
         }
         let name = &info.name;
         match node.filter(|node| !node.record.removed) {
+            Some(node) if node.is_for_pods() => {
+                Err(Refusal::ForGood(format!("{name} is the name of a node of Kubernetes")))
+            }
             Some(node) if node.agent.is_some() => {
                 Err(Refusal::ForNow(format!("a node named {name} is already connected")))
             }

@@ -38,7 +38,7 @@ pub(super) struct Running {
     pub(super) resources: Amounts,
     pub(super) account: Account,
     /// In the order of the record's nodes.
-    pub(super) parts: SmallVec<[Part; 1]>,
+    pub(super) parts: SmallVec<Part, 1>,
     pub(super) record: Attempt,
     /// Until then, a file of the log's name may be some earlier job's.
     pub(super) log_is_open: bool,
@@ -54,7 +54,7 @@ impl Running {
     pub(super) fn new(
         stored: &Submission,
         number: u32,
-        parts: SmallVec<[Part; 1]>,
+        parts: SmallVec<Part, 1>,
         record: Attempt,
     ) -> Self {
         let job = stored.job.during(&record);
@@ -98,6 +98,7 @@ impl Scheduler {
                 continue;
             };
             match effect {
+                Effect::Start { job, parts } if self.turns_down(job, &parts)? => {}
                 Effect::Start { job, parts } => {
                     let booked_memory = self.engine.amount(&parts[0].amounts, names::MEMORY);
                     self.start(
@@ -122,6 +123,7 @@ impl Scheduler {
                     let record = records::Cancellation { at: self.clock.now().millis(), cause };
                     let stored = self.store.stored(jobs.first.0)?;
                     self.store.cancel(stored.id, convert::ids(jobs), &record)?;
+                    self.pods.cancel(jobs.first, &record);
                     self.count_cancelled(&convert::account(&stored.job), jobs.count.into())?;
                     self.note_jobs(Change::Cancelled, jobs, &stored.job.user);
                     to_announce.extend(stored.job.notify.then_some(stored.id));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use apportion_api::Progress;
 use apportion_api::overview::{Counters, EvictionRow, Histogram, Overview};
-use apportion_engine::{Amounts, JobRange, Role, Share, Time, names};
+use apportion_engine::{Amounts, JobId, JobRange, Role, Share, Time, names};
 use apportion_store::Result;
 use apportion_store::records::{Change, Event, Eviction, Happening, Sample};
 
@@ -90,6 +90,12 @@ impl Scheduler {
         evictions.push(eviction);
         evictions.drain(..evictions.len().saturating_sub(EVICTIONS_KEPT));
         *has_new_evictions = true;
+    }
+
+    /// It was refused.
+    pub(super) fn forget_eviction(&mut self, job: JobId) {
+        self.chronicle.evictions.retain(|it| it.job != job.0);
+        self.chronicle.has_new_evictions = true;
     }
 
     pub(super) fn write_chronicle(&mut self) -> Result<()> {

@@ -304,9 +304,7 @@ impl Scheduler {
             worst = worst.max(best);
         }
         let (met, hopeless) = match worst {
-            Outlook::Met => {
-                self.judge_tasks(submission, barrier, Some(changed).filter(|_| was_open))?
-            }
+            Outlook::Met => self.judge_tasks(submission, barrier, was_open.then_some(changed))?,
             Outlook::Never => (RoaringBitmap::new(), barrier.tasks.clone()),
             _ => return Ok(()),
         };

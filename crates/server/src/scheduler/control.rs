@@ -8,7 +8,7 @@ use apportion_store::records::{Change, StopCause, Submission};
 use itertools::Itertools;
 use nix::sys::signal::Signal;
 
-use super::{Fault, MOST_NAMED, Scheduler, conditions};
+use super::{Fault, MOST_NAMED, Scheduler, conditions, not_for_pods};
 use crate::caller::Caller;
 use crate::convert::job_range;
 use crate::listing;
@@ -106,6 +106,9 @@ impl Scheduler {
     ) -> Result<u64, Fault> {
         let submission = listing::find(&self.store, id)?;
         caller.check_control(self.engine.policy(), &submission, id)?;
+        if submission.job.pods.is_some() {
+            return Err(not_for_pods(id, "it takes no signals").into());
+        }
         Signal::try_from(signal)
             .map_err(|_| Failure::Invalid("there is no such signal".to_owned()))?;
         let jobs = job_range(submission.select(id));

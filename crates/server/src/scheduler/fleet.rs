@@ -19,6 +19,7 @@ use super::agents::reported;
 use super::nodes::{Admission, Failures, Node, NodeKey};
 use super::{Fault, Scheduler};
 use crate::convert::{self, number, numbers, seconds};
+use crate::pods::Closure;
 
 const LONGEST_REASON: usize = 1000;
 
@@ -229,7 +230,8 @@ impl Scheduler {
         let (now, agent) = (self.clock.now(), node.agent.as_ref());
         let decreed =
             |verb: &str, it: &Decree| format!("{verb} by {}{}", it.by, because(it.reason.as_ref()));
-        let silence = agent.is_none_or(|agent| matches!(agent.admission, Admission::Arrived));
+        let silence = node.as_host.is_none()
+            && agent.is_none_or(|agent| matches!(agent.admission, Admission::Arrived));
         let drained = if node.jobs.is_empty() { NodeState::Drained } else { NodeState::Draining };
         let strangers = agent
             .map(|it| it.strangers.iter().map(|it| it.job).join(", "))
@@ -242,6 +244,11 @@ impl Scheduler {
                     NodeState::Unreachable,
                     format!("out of contact for {}", show_duration(now - node.silent_since)),
                 )
+            }),
+            node.as_host.and_then(Result::err).map(|closure| match closure {
+                Closure::Cordoned => (drained, "cordoned".to_owned()),
+                Closure::NotReady => (NodeState::Unhealthy, "not ready".to_owned()),
+                Closure::Deleted => (NodeState::Unreachable, "deleted from Kubernetes".to_owned()),
             }),
             node.record.drain.as_ref().map(|it| (drained, decreed("drained", it))),
             agent
@@ -265,6 +272,11 @@ fn check_action(node: &Node, action: &NodeAction) -> Result<(), String> {
     let (name, is_local, is_connected) =
         (node.name(), node.record.enrolment.is_none(), node.agent.is_some());
     match action {
+        NodeAction::Revoke | NodeAction::Trust(_) | NodeAction::Remove
+            if node.as_host.is_some() =>
+        {
+            Err(format!("{name} is a node of Kubernetes, which says whether it is in the cluster"))
+        }
         NodeAction::Revoke | NodeAction::Trust(_) if is_local => {
             Err(format!("{name} is on the server's own machine, and has no certificate"))
         }

@@ -19,7 +19,7 @@ use serde_bytes::ByteBuf;
 
 use super::attempts::Running;
 use super::parts::Stage;
-use super::{Fault, Scheduler};
+use super::{Fault, Scheduler, not_for_pods};
 use crate::caller::Caller;
 use crate::convert::{self, expand, log_path};
 
@@ -118,6 +118,9 @@ impl Scheduler {
         let running = self.running.get(&job).filter(|running| running.number == attempt.number);
         let running =
             running.ok_or_else(|| Failure::Invalid(format!("job {job} is not running")))?;
+        if self.pods.has(job) {
+            return Err(not_for_pods(job.0, "use `kubectl exec`").into());
+        }
         // An administrator may stop anyone's job, but only root may act as its user.
         if running.uid != caller.credentials.uid
             && !(caller.credentials.uid == 0 && caller.has_powers)

@@ -22,6 +22,7 @@ mod gpus;
 mod launch;
 mod nodes;
 mod parts;
+mod pods;
 mod policy;
 mod questions;
 mod restoration;
@@ -56,6 +57,8 @@ use self::frameworks::Frameworks;
 use self::launch::Loaded;
 pub(crate) use self::nodes::ConnectionId;
 use self::nodes::{NodeKey, Nodes};
+use self::pods::Pods;
+pub(crate) use self::pods::not_for_pods;
 use crate::clock::{Clock, Reading};
 use crate::convert;
 use crate::rehearsal::Rehearsal;
@@ -86,6 +89,8 @@ pub(crate) enum Fault {
 pub struct Settings {
     /// It is one user's own, so others are shut out and protected work has no cap.
     pub personal: bool,
+    /// It is the scheduler of a Kubernetes cluster too.
+    pub kubernetes: bool,
     /// The orders that a policy may name, beside the built-in ones.
     pub orders: Orders,
     /// A node that is out of contact for this long stops its jobs, and they run elsewhere.
@@ -103,6 +108,7 @@ impl Default for Settings {
         let certificate_life = Duration::from_secs(365 * 24 * 60 * 60);
         Self {
             personal: false,
+            kubernetes: false,
             orders: &[],
             node_lease: None,
             certificate_life,
@@ -120,6 +126,8 @@ enum Timer {
     Inquest(JobId),
     Sample,
     Conditions(u64),
+    TimeLimitOfPods(JobId),
+    Shield(JobId),
 }
 
 pub(crate) struct BatchResult {
@@ -154,6 +162,7 @@ pub(crate) struct Scheduler {
     accounts: Accounts,
     conditions: Conditions,
     frameworks: Frameworks,
+    pods: Pods,
     /// The outbox renews a lease, which only a server that is still in charge may do.
     has_promised: bool,
     /// The submission last launched from, since an array's tasks come one after another.
@@ -200,6 +209,7 @@ impl Scheduler {
             accounts: Accounts::new(),
             conditions: Conditions::default(),
             frameworks: Frameworks::default(),
+            pods: Pods::default(),
             has_promised: false,
             loaded: None,
             is_changed: false,
@@ -275,6 +285,7 @@ impl Scheduler {
                     save_at,
                     self.scrub_at,
                     self.frameworks.next_duty(),
+                    self.pods.next_duty(),
                     self.next_override_end(),
                     self.timers.first().map(|it| it.0),
                 ]
@@ -328,6 +339,7 @@ impl Scheduler {
         for (stream, notice) in self.frameworks.outbox.drain(..) {
             let _ = stream.send(notice);
         }
+        self.pods.send_orders();
         for bulletin in self.bulletins.drain(..) {
             let _ = self.settings.bulletins.as_ref().map(|sender| sender.send(bulletin));
         }
@@ -345,6 +357,8 @@ impl Scheduler {
                 Timer::Inquest(job) => self.close_inquest(job)?,
                 Timer::Sample => self.take_sample(at)?,
                 Timer::Conditions(submission) => self.conditions.look_again(submission),
+                Timer::TimeLimitOfPods(job) => self.reach_time_limit(job),
+                Timer::Shield(job) => self.engine.set_shielded(now, job, false),
             }
         }
         self.continue_launches()?;
@@ -352,6 +366,7 @@ impl Scheduler {
         self.settle_restoration()?;
         self.review_conditions()?;
         self.tend_frameworks()?;
+        self.tend_pods()?;
         if self.restoration.is_none() {
             let began = self.engine.next_wakeup().filter(|&it| it <= now).map(|_| Instant::now());
             self.engine.cycle(now);

@@ -11,7 +11,9 @@ use apportion_store::records::{self, Accepts};
 use tokio::sync::mpsc;
 
 use super::Scheduler;
+use super::pods::POD_UID;
 use super::questions::Asker;
+use crate::pods::Closure;
 
 /// Labels that start with this say whose jobs a node refuses, so that placement knows.
 pub(super) const BARRIER_PREFIX: &str = "runs=";
@@ -67,6 +69,8 @@ pub(super) struct Node {
     /// With none, it has never offered anything.
     pub(super) id: Option<NodeId>,
     pub(super) agent: Option<Agent>,
+    /// Whether Kubernetes lets it take pods, if it is theirs and they are in contact.
+    pub(super) as_host: Option<Result<(), Closure>>,
     /// Nothing that renewed its lease was sent after this.
     pub(super) silent_since: Time,
     pub(super) jobs: BTreeSet<JobId>,
@@ -81,6 +85,10 @@ pub(super) struct Node {
 impl Node {
     pub(super) fn name(&self) -> &str {
         &self.record.name
+    }
+
+    pub(super) fn is_in_contact(&self) -> bool {
+        self.agent.is_some() || self.as_host.is_some()
     }
 
     pub(super) fn has_joined(&self) -> bool {
@@ -103,9 +111,9 @@ impl Node {
     fn may_take_jobs(&self) -> bool {
         let is_sound =
             |agent: &Agent| agent.condition.unhealthy.is_none() && agent.strangers.is_empty();
+        let is_ready = self.has_joined() && self.agent.as_ref().is_some_and(is_sound);
         self.runs_jobs()
-            && self.has_joined()
-            && self.agent.as_ref().is_some_and(is_sound)
+            && (is_ready || self.as_host == Some(Ok(())))
             && self.record.drain.is_none()
             && self.failures.set_aside_until.is_none()
     }
@@ -126,6 +134,7 @@ fn barrier(accepts: Accepts) -> Option<String> {
     match accepts {
         Accepts::Everyone => None,
         Accepts::AllButRoot => Some(format!("{BARRIER_PREFIX}all-but-root")),
+        Accepts::Only(POD_UID) => Some(format!("{BARRIER_PREFIX}pods")),
         Accepts::Only(uid) => Some(format!("{BARRIER_PREFIX}only-uid-{uid}")),
     }
 }
@@ -212,15 +221,23 @@ impl Nodes {
 
     /// Keeps a user's jobs off the nodes that would refuse them.
     pub(super) fn barriers(&self, uid: u32) -> Constraint {
+        if uid == POD_UID {
+            let tests = barrier(Accepts::Only(uid)).map(|label| LabelTest { label, present: true });
+            return Constraint(vec![Vec::from_iter(tests)]);
+        }
         let labels = self.kinds.iter().filter(|&&it| bars(it, uid)).filter_map(|&it| barrier(it));
         Constraint(labels.map(|label| vec![LabelTest { label, present: false }]).collect())
     }
 
     pub(super) fn check_accepts(&self, uid: u32) -> Result<(), Failure> {
-        if self.kinds.is_empty() || self.kinds.iter().any(|&kind| !bars(kind, uid)) {
+        if uid != POD_UID
+            && (self.kinds.is_empty() || self.kinds.iter().any(|&kind| !bars(kind, uid)))
+        {
             return Ok(());
         }
         Err(Failure::Forbidden(match uid {
+            POD_UID => "your uid is kept for the pods of Kubernetes",
+            _ if self.kinds.iter().eq([&Accepts::Only(POD_UID)]) => "every node here is Kubernetes's, so a job needs --image",
             0 => "no node here runs root's jobs: submit as another user, or start an agent as root with --allow-root",
             _ => "no node here can run your jobs: an agent that is not root runs only its own user's",
         }.to_owned()))

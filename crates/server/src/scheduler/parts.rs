@@ -92,6 +92,9 @@ impl Scheduler {
 
     /// Gives whatever orders are due, and ends the attempt if nothing of it is left.
     pub(super) fn advance(&mut self, job: JobId) -> Result<()> {
+        if self.pods.has(job) {
+            return self.advance_pods(job);
+        }
         let running = &self.running[&job];
         let attempt = AttemptId { job: job.0, number: running.number };
         let stop = running.stop_order(self.stop_grace());
@@ -228,7 +231,7 @@ impl Scheduler {
         let awaited = running.parts.iter().filter(|part| !part.stage.has_ended());
         awaited
             .map(|part| &self.nodes[part.node])
-            .find(|node| node.agent.is_none())
+            .find(|node| !node.is_in_contact())
             .map(|node| node.name())
     }
 }

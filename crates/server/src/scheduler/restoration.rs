@@ -34,7 +34,7 @@ impl Scheduler {
     pub(super) fn awaited_nodes(&self) -> impl Iterator<Item = &str> {
         self.nodes
             .iter()
-            .filter(|node| node.runs_jobs() && inventory_of(node).is_none())
+            .filter(|node| node.runs_jobs() && !node.is_for_pods() && inventory_of(node).is_none())
             .map(Node::name)
     }
 
@@ -59,7 +59,7 @@ impl Scheduler {
         let mut held = 0;
         for (job, running) in std::mem::take(&mut self.running) {
             let seen = sightings.get(&job.0).map_or(0, |sighting| sighting.0);
-            if seen != running.number {
+            if seen != running.number && !self.pods.has(job) {
                 let is_cancelled = running.is_cancelled();
                 let mut record = running.record;
                 record.end = Some(self.unrecorded_end(
@@ -107,7 +107,9 @@ impl Scheduler {
         let (mut waiting, mut from) = (0, 0);
         let first_new = self.restoration.map_or(0, |restoration| restoration.first_id);
         while let submissions @ [.., last] = &self.store.submissions(from, false, PAGE)?[..] {
-            for submission in submissions.iter().filter(|it| it.id < first_new) {
+            for submission in
+                submissions.iter().filter(|it| it.id < first_new && it.job.pods.is_none())
+            {
                 waiting += listing::tally(submission)
                     .pending
                     .saturating_sub(self.store.held(submission.id)?.len());

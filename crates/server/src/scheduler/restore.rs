@@ -3,12 +3,13 @@
 use anyhow::Context;
 use apportion_engine::{Adoption, Amounts, Engine, JobId, Policy, Request, Time, UsageSnapshot};
 use apportion_notation::document::Document;
-use apportion_store::records::{Attempt, Ending, StopCause, Submission, Verdict};
+use apportion_store::records::{Accepts, Attempt, Ending, StopCause, Submission, Verdict};
 use itertools::Itertools;
 
 use super::attempts::Running;
 use super::nodes::NodeKey;
 use super::parts::{Part, Stage};
+use super::pods::POD_UID;
 use super::{Fault, Scheduler, conditions};
 use crate::convert::{self, job_range};
 
@@ -33,8 +34,10 @@ impl Scheduler {
             let node = &mut self.nodes[key];
             (node.record.removed, node.id, node.is_open, node.jobs) =
                 (true, None, false, Default::default());
+            node.as_host = None;
         }
         (self.nodes.by_id, self.nodes.kinds) = Default::default();
+        self.nodes.kinds.extend(self.settings.kubernetes.then_some(Accepts::Only(POD_UID)));
         for record in records {
             let key = self.nodes.put(record, now);
             if self.nodes[key].runs_jobs() {
@@ -63,6 +66,7 @@ impl Scheduler {
         self.restoration = self.store.restoration()?;
         self.engine.set_paused(self.store.paused()?);
         (self.running, self.loaded, self.stopped, self.conditions) = Default::default();
+        self.pods.forget();
         self.restore_nodes(then)?;
         usage.iter().for_each(|usage| self.engine.restore_usage(usage));
 
@@ -92,6 +96,7 @@ impl Scheduler {
             then,
             &convert::submission(submission, after, self.nodes.barriers(submission.uid)),
         )?;
+        submission.job.pods.iter().for_each(|key| self.pods.enter(key, JobId(submission.id)));
         let last = *submission.tasks.end();
         for start in submission.tasks.clone().step_by(CHUNK as usize) {
             let course = self.store.course(start..=last.min(start + u64::from(CHUNK) - 1))?;
@@ -157,6 +162,9 @@ impl Scheduler {
         self.enter_running(job, running);
         let cause = attempt.stop.as_ref().map(|stop| &stop.cause);
         let (started, evicted) = (Time::from_millis(attempt.started), cause.is_some());
+        if self.pods.has(job) {
+            self.watch_time_limit(job, started, submission.job.time_limit_ms);
+        }
         let request = Request {
             nodes: nodes.len() as u32,
             ..convert::request(submission.job.during(attempt))

@@ -108,16 +108,7 @@ impl Scheduler {
         (record.user, record.group) = (charged.user.clone(), charged.groups.first().cloned());
         record.submitted = self.clock.now().millis();
         validate_record(&record, asked_queue.as_deref()).map_err(Failure::Invalid)?;
-        let refused = |error| route_failure(&error, &charged, policy);
-        record.queue =
-            policy.route(asked_queue.as_deref(), &record.app, &charged, admin).map_err(refused)?;
-        for (credential, tag) in
-            [(Credential::Class, &mut record.class), (Credential::Qos, &mut record.qos)]
-        {
-            *tag =
-                policy.choose_tag(credential, tag.as_deref(), &charged, admin).map_err(refused)?;
-        }
-        complete(&mut record, policy)?;
+        route(&mut record, asked_queue.as_deref(), (&charged, admin), policy)?;
         self.nodes.check_accepts(caller.credentials.uid)?;
         record.conditions = self.read_conditions(conditions, &record)?;
         Ok(Prepared { after: self.unfinished(&record.after)?, record, command, secrets })
@@ -150,6 +141,22 @@ impl Scheduler {
         }
         Ok(unfinished)
     }
+}
+
+/// Gives a job its queue and its tags, and what follows from them.
+pub(super) fn route(
+    job: &mut records::Job,
+    asked_queue: Option<&str>,
+    (charged, admin): (&Identity, bool),
+    policy: &Policy,
+) -> Result<(), Failure> {
+    let refused = |error| route_failure(&error, charged, policy);
+    job.queue = policy.route(asked_queue, &job.app, charged, admin).map_err(refused)?;
+    for (credential, tag) in [(Credential::Class, &mut job.class), (Credential::Qos, &mut job.qos)]
+    {
+        *tag = policy.choose_tag(credential, tag.as_deref(), charged, admin).map_err(refused)?;
+    }
+    complete(job, policy)
 }
 
 pub(super) fn route_failure(error: &RouteError, identity: &Identity, policy: &Policy) -> Failure {

@@ -6,7 +6,7 @@ use apportion_notation::explain;
 use apportion_store::records::{Change, Job, Submission};
 
 use super::submit::{complete, route_failure, validate_record};
-use super::{Fault, Scheduler};
+use super::{Fault, Scheduler, not_for_pods};
 use crate::caller::Caller;
 use crate::{convert, listing};
 
@@ -21,6 +21,9 @@ impl Scheduler {
         let mut stored = listing::find(&self.store, id)?;
         caller.check_control(self.engine.policy(), &stored, id)?;
         self.check_writable()?;
+        if stored.job.pods.is_some() {
+            return Err(not_for_pods(id, "change its pods' labels instead").into());
+        }
         let waiting = check_waits(&stored, id).map_err(Failure::Invalid)?;
         let mut job = self.revised(caller, &stored, revision)?;
         if convert::owner(&job) != convert::owner(&stored.job) && stored.counts.running > 0 {

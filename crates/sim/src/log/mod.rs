@@ -128,7 +128,7 @@ impl Log {
             submit: job.submit.ok_or("it has no time of submission")?,
             start: job.start,
             runtime: positive(job.runtime).ok_or("it has no run time")?,
-            size: Some(size).filter(|_| millicpus > 0 || gpus > 0).ok_or("it has no processors")?,
+            size: (millicpus > 0 || gpus > 0).then_some(size).ok_or("it has no processors")?,
             submitter: self
                 .submitter(job)
                 .ok_or("a name is too long, or has a character that is not allowed")?,

@@ -7,7 +7,7 @@ use csv::{ReaderBuilder, StringRecord};
 use super::bars;
 use super::source::{Place, Source, Unreadable};
 
-const SEPARATORS: [u8; 4] = [b'|', b',', b';', b'\t'];
+const SEPARATORS: [u8; 4] = *b"|,;\t";
 /// How far down a header is looked for.
 const TITLE_LINES: usize = 50;
 

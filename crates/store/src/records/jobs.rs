@@ -86,6 +86,9 @@ pub struct Job {
     pub notes: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_usual")]
     pub once: bool,
+    /// The key of the pod, or the group of pods, that it stands for.
+    #[serde(skip_serializing_if = "is_usual")]
+    pub pods: Option<String>,
     /// What it was before each update that came after some start, oldest first.
     #[serde(skip_serializing_if = "is_usual")]
     pub former: Vec<Job>,

@@ -3,7 +3,6 @@
 mod calls;
 mod events;
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use apportion_api::Failure;
@@ -137,7 +136,7 @@ async fn subscribe(
         Err(failure) => return Err(failure.into()),
     };
     let rest = stream::iter(subscriber).flat_map(|it| stream::unfold(it, Subscriber::next));
-    let body = stream::iter([record(&first) + HEARTBEAT]).chain(rest).map(Ok::<_, Infallible>);
+    let body = stream::iter([record(&first) + HEARTBEAT]).chain(rest).map(Ok::<_, !>);
     Ok((
         [(header::CONTENT_TYPE, JSON)],
         [(STREAM_ID, stream_id)],

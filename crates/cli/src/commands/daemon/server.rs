@@ -25,7 +25,7 @@ use super::web::Web;
 use super::{address, host_name, interruption, program, runtime, start_log, state_folder};
 use crate::commands::state::{StoreChoice, has_own_state};
 use crate::table::{say, warn};
-use crate::{files, values};
+use crate::{files, kubernetes, values};
 
 /// In the folder of a server whose state is in PostgreSQL.
 const SHARED_MARK: &str = "store";
@@ -44,6 +44,9 @@ pub(crate) struct ServerAlone {
     advertise: Vec<String>,
     #[command(flatten)]
     store: StoreChoice,
+    /// Also schedule the pods that ask for it, in the cluster of $KUBECONFIG or the one that this runs in
+    #[arg(long)]
+    kubernetes: bool,
     /// Have a node stop its jobs when it is out of contact for this long, and run them elsewhere
     #[arg(long, value_name = "DURATION", value_parser = values::at_least::<5000>)]
     node_lease: Option<Duration>,
@@ -144,6 +147,7 @@ impl ServerAlone {
         let usual = Settings::default();
         let settings = Settings {
             personal,
+            kubernetes: self.kubernetes,
             orders,
             node_lease: self.node_lease,
             certificate_life: self.certificate_life.unwrap_or(usual.certificate_life),
@@ -167,6 +171,10 @@ impl ServerAlone {
             web: options.web.clone(),
         };
         let server = Server::open(options, lock)?;
+        if self.kubernetes {
+            // The folder's lock lets only one process have this name.
+            kubernetes::serve(server.entrance(), format!("{}:{}", host_name()?, folder.display()))?;
+        }
         site.into_iter().try_for_each(|site| site.serve(server.entrance()))?;
         Ok((server, listening))
     }

@@ -1,0 +1,96 @@
+//! Binding a backlog, beside kube-scheduler and beside a loop that only binds. With the programs of
+//! Kubernetes on the PATH, run `cargo bench --features kubernetes-tests --bench kubernetes`.
+
+#[path = "../tests/kubernetes/cluster.rs"]
+mod cluster;
+#[path = "../tests/site/mod.rs"]
+mod site;
+
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::cluster::{Cluster, merge, pod};
+use crate::site::{Site, eventually};
+
+const PODS: usize = 3000;
+const NODES: usize = 100;
+const ROUNDS: usize = 3;
+const SIDES: [&str; 3] = ["Apportion", "kube-scheduler", "a bare loop"];
+const BARE_THREADS: usize = 32;
+
+/// The most that it has had.
+fn mebibytes(pid: u32) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|it| it.strip_prefix("VmHWM:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10
+}
+
+/// From the first pod that is bound to the last. The one that is bound last is not known, so the end
+/// is looked for among all pods, though only once few are left.
+fn time_bindings(cluster: &Cluster) -> Duration {
+    let is_bound = |number: usize| {
+        let found =
+            cluster.api.call(&format!("GET namespaces/bob/pods/{}", name(number)), json!(null));
+        found["spec"]["nodeName"].is_string()
+    };
+    eventually("the first was bound", || is_bound(0));
+    let start = Instant::now();
+    eventually("the last was bound", || is_bound(PODS - 1));
+    let mut end = start.elapsed();
+    while cluster.any_pod("spec.nodeName%3D") {
+        end = start.elapsed();
+    }
+    end
+}
+
+fn name(number: usize) -> String {
+    format!("pod-{number:04}")
+}
+
+/// In a cluster of its own. Gives the pods bound a second, and the scheduler's memory.
+fn measure(side: &str) -> (u64, u64) {
+    let (mut cluster, mut site) = (Cluster::start(), Site::new());
+    (0..NODES).for_each(|number| cluster.add_node(&format!("node-{number}"), 64, json!({})));
+    let scheduler = json!({"spec": {"schedulerName": if side == SIDES[0] { "apportion" } else { "default-scheduler" }}});
+    cluster.in_parallel(PODS, 8, |api, number| {
+        api.call("POST namespaces/bob/pods", merge(pod(&name(number), "1"), scheduler.clone()));
+    });
+    let bind = |api: &cluster::Api, number: usize| {
+        let binding = json!({"metadata": {"name": name(number)}, "target": {"name": format!("node-{}", number % NODES)}});
+        api.call(&format!("POST namespaces/bob/pods/{}/binding", name(number)), binding);
+    };
+    let (time, memory) = match side {
+        "Apportion" => {
+            cluster.serve(&mut site, "");
+            let figures = (time_bindings(&cluster), mebibytes(site.pid("server")));
+            site.stop("server", Signal::SIGKILL);
+            figures
+        }
+        "kube-scheduler" => {
+            cluster.start_kube_scheduler();
+            (time_bindings(&cluster), mebibytes(cluster.pid(side)))
+        }
+        _ => std::thread::scope(|scope| {
+            scope.spawn(|| cluster.in_parallel(PODS, BARE_THREADS, bind));
+            (time_bindings(&cluster), 0)
+        }),
+    };
+    ((PODS as f64 / time.as_secs_f64()) as u64, memory)
+}
+
+fn main() {
+    let rounds = (0..ROUNDS).map(|_| SIDES.map(measure)).collect_vec();
+    for (position, side) in SIDES.iter().enumerate() {
+        let (rates, memory): (Vec<_>, Vec<_>) =
+            rounds.iter().map(|it| it[position]).sorted().unzip();
+        let most = memory.into_iter().max().filter(|&it| it > 0).map(|it| format!(", in {it} MiB"));
+        println!(
+            "{side}: {} pods a second, of {rates:?}{}",
+            rates[ROUNDS / 2],
+            most.unwrap_or_default()
+        );
+    }
+}

@@ -1,0 +1,186 @@
+//! Where a pod may go, and what it is told when it may go nowhere.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::cluster::{Cluster, merge, pod};
+use crate::pods::labelled;
+
+fn with(name: &str, spec: Value) -> Value {
+    merge(pod(name, "100m"), json!({"spec": spec}))
+}
+
+fn terms(key: &str, operator: &str, values: &[&str]) -> Value {
+    json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": key, "operator": operator, "values": values}]}]})
+}
+
+#[test]
+fn hard_constraints_are_honoured_or_the_pod_waits_and_says_so() {
+    let cluster = Cluster::start();
+    let rack = |number: &str| json!({"metadata": {"labels": {"rack": number}}});
+    let taint = json!([{"key": "pool", "value": "own", "effect": "NoSchedule"}]);
+    // The smallest are packed first, so a pod goes to another only if it must.
+    cluster.add_node("cordoned", 1, json!({"spec": {"unschedulable": true}}));
+    cluster.add_node("tainted", 2, json!({"spec": {"taints": taint}}));
+    cluster.add_node("small", 4, rack("1"));
+    cluster.add_node("middle", 8, rack("2"));
+    cluster.add_node(
+        "large",
+        16,
+        merge(rack("3"), json!({"status": {"allocatable": {"example.org/fpga": "1"}}})),
+    );
+    let volume = json!({"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "local": {"path": "/data"},
+                        "nodeAffinity": {"required": terms("rack", "In", &["2"])}});
+    cluster
+        .api
+        .call("POST persistentvolumes", json!({"metadata": {"name": "disk"}, "spec": volume}));
+    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}, "volumeName": "disk"});
+    cluster.api.call(
+        "POST namespaces/bob/persistentvolumeclaims",
+        json!({"metadata": {"name": "data"}, "spec": claim}),
+    );
+    let apart = json!({"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "rack", "labelSelector": {"matchLabels": {"is": "loud"}}}]});
+    let quiet = json!({"schedulerName": "other", "nodeName": "small", "affinity": {"podAntiAffinity": apart}});
+    cluster.add_pod("bob", with("quiet", quiet));
+    let site = cluster.site("");
+
+    let required = |it| json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": it}}});
+    let fpga = json!({"initContainers": [{"name": "load", "image": "none", "resources": {"limits": {"example.org/fpga": "1"}}}]});
+    for (pod, node) in [
+        (with("plain", json!({})), "small"),
+        (with("selector", json!({"nodeSelector": {"rack": "2"}})), "middle"),
+        (with("affinity", required(terms("rack", "Gt", &["2"]))), "large"),
+        (with("tolerant", json!({"tolerations": [{"key": "pool", "value": "own"}]})), "tainted"),
+        (labelled(with("loud", json!({})), json!({"is": "loud"})), "middle"),
+        (with("device", fpga.clone()), "large"),
+        (
+            merge(
+                pod("greedy", "1"),
+                json!({"spec": {"initContainers": pod("", "9")["spec"]["containers"].to_string().replace("main", "first").parse::<Value>().unwrap()}}),
+            ),
+            "large",
+        ),
+    ] {
+        let path = format!("bob/{}", pod["metadata"]["name"].as_str().unwrap());
+        cluster.add_pod("bob", pod);
+        assert_eq!(cluster.await_node_of(&path), node, "{path}");
+    }
+
+    let spread =
+        json!([{"maxSkew": 1, "topologyKey": "rack", "whenUnsatisfiable": "DoNotSchedule"}]);
+    cluster
+        .add_pod("bob", with("gated", json!({"schedulingGates": [{"name": "example.org/gate"}]})));
+    for (name, spec, cause) in [
+        ("second-device", fpga, "waiting for room"),
+        ("lost", json!({"nodeSelector": {"rack": "4"}}), "5 ruled out by its node selector"),
+        (
+            "apart",
+            json!({"affinity": {"podAntiAffinity": apart}}),
+            "does not implement required pod anti-affinity",
+        ),
+        (
+            "near",
+            json!({"affinity": {"podAffinity": apart}}),
+            "does not implement required pod affinity",
+        ),
+        (
+            "spread",
+            json!({"topologySpreadConstraints": spread}),
+            "does not implement required topology spread",
+        ),
+        (
+            "stored",
+            json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}),
+            "data is not bound",
+        ),
+    ] {
+        cluster.add_pod("bob", with(name, spec));
+        cluster.await_wait(&format!("bob/{name}"), cause);
+    }
+    let bound = json!({"metadata": {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}});
+    cluster.api.call("PATCH namespaces/bob/persistentvolumeclaims/data", bound);
+    assert_eq!(cluster.await_node_of("bob/stored"), "middle");
+    cluster
+        .api
+        .call("PATCH nodes/cordoned", merge(rack("4"), json!({"spec": {"unschedulable": false}})));
+    assert_eq!(cluster.await_node_of("bob/lost"), "cordoned");
+    assert!(cluster.count_by("/metadata/name")["gated"].is_null());
+    cluster.api.call("PATCH namespaces/bob/pods/gated", json!({"spec": {"schedulingGates": []}}));
+    cluster.await_node_of("bob/gated");
+    cluster.await_agreement(&site);
+}
+
+#[test]
+fn a_node_has_each_port_once_and_only_so_many_pods() {
+    let cluster = Cluster::start();
+    let few = json!({"status": {"allocatable": {"pods": "3"}}});
+    ["one", "two", "three"].into_iter().for_each(|name| cluster.add_node(name, 4, few.clone()));
+    for number in 0..4 {
+        let mut server = pod(&format!("server-{number}"), "100m");
+        server["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80, "hostPort": 80}]);
+        cluster.add_pod("bob", server);
+    }
+    let site = cluster.site("");
+    cluster.await_wait("bob/server-3", "3 ruled out by a host port that is in use");
+    let nodes = (0..3).map(|it| cluster.await_node_of(&format!("bob/server-{it}"))).collect_vec();
+    assert!(nodes.iter().all_unique(), "{nodes:?}");
+    cluster.delete_pod("bob/server-1");
+    assert_eq!(cluster.await_node_of("bob/server-3"), nodes[1]);
+
+    (0..7).for_each(|number| cluster.add_pod("jane", pod(&format!("tiny-{number}"), "0")));
+    cluster.await_wait("jane/tiny-6", "waiting for room");
+    cluster.await_counts("/spec/nodeName", json!({"one": 3, "two": 3, "three": 3}));
+
+    cluster.api.call("DELETE nodes/one", Value::Null);
+    site.await_node("one", "unreachable");
+    for pod in cluster.placed().iter().filter(|it| it["spec"]["nodeName"] == "one") {
+        cluster.delete_pod(
+            &["namespace", "name"].map(|it| pod["metadata"][it].as_str().unwrap()).join("/"),
+        );
+    }
+    crate::site::eventually("the node was forgotten", || !site.run("nodes").ok().contains("one"));
+    cluster.add_node("one", 4, few);
+    assert_eq!(cluster.await_node_of("jane/tiny-6"), "one");
+    cluster.await_agreement(&site);
+}
+
+#[test]
+fn a_pod_that_is_malformed_impossible_or_refused_blocks_nobody() {
+    let cluster = Cluster::start();
+    cluster.add_node("one", 4, json!({}));
+    let policy = json!({"matchConstraints": {"resourceRules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/binding"]}]},
+                        "validations": [{"expression": "request.name != 'denied'", "message": "not this one"}]});
+    let (admission, metadata) = (
+        "POST /apis/admissionregistration.k8s.io/v1/validatingadmissionpolic",
+        json!({"name": "deny"}),
+    );
+    cluster.api.call(&format!("{admission}ies"), json!({"metadata": metadata, "spec": policy}));
+    cluster.api.call(&format!("{admission}ybindings"), json!({"metadata": metadata, "spec": {"policyName": "deny", "validationActions": ["Deny"]}}));
+    let site = cluster.site("");
+    let label =
+        |key: &str, value: &str| labelled(pod("", "4"), json!({format!("apportion/{key}"): value}));
+    let mut unknown = pod("", "1");
+    unknown["spec"]["containers"][0]["resources"]["limits"] = json!({"example.org/none": "1"});
+    for (name, pod, cause) in [
+        ("size", label("group-size", "many"), "must be from 1 to 10000"),
+        ("half", label("group", "alone"), "need each other"),
+        ("slip", label("queu", "lab"), "did you mean apportion/queue?"),
+        ("flag", label("nice", "yes"), "must be true or false"),
+        ("queue", label("queue", "nowhere"), "nowhere"),
+        ("large", pod("", "5"), "5 CPUs"),
+        ("vast", pod("", "1e30"), "CPUs"),
+        ("unknown", unknown, "example.org_none"),
+        ("denied", pod("", "4"), "not this one"),
+    ] {
+        cluster.add_pod("bob", merge(pod, json!({"metadata": {"name": name}})));
+        cluster.await_wait(&format!("bob/{name}"), cause);
+    }
+    cluster.add_pod("bob", merge(pod("pinned", "1e30"), json!({"spec": {"nodeName": "one"}})));
+    cluster.end_pod("bob/pinned", 1);
+    cluster.add_pod("bob", pod("sound", "4"));
+    cluster.await_node_of("bob/sound");
+    cluster.delete_pod("bob/sound");
+    cluster.kubectl("label pod flag --overwrite apportion/nice=true").ok();
+    cluster.await_node_of("bob/flag");
+    cluster.await_agreement(&site);
+}
