@@ -26,6 +26,7 @@ ROUTES = {
     "GET /v1/jobs/1/steps/STEP": (OWNER, None),
     "POST /v1/jobs/1/steps/STEP": (OWNER, {"signal": 18}),
     "DELETE /v1/jobs/1/steps/STEP": (OWNER, None),
+    "POST /v1/jobs/1/signal": (OWNER, {"signal": 18}),
     "PATCH /v1/jobs/2": (OWNER, {"name": "new"}),
     "POST /v1/jobs/1/hold": (OWNER, None),
     "POST /v1/jobs/1/release": (OWNER, None),

@@ -179,8 +179,26 @@ def test_free_cpus_beside_little_memory_are_offered_before_anyone_is_evicted(sit
     offer = bob.offer()
     assert amounts(offer) == {"cpus": 2, "mem": 128}
     assert [(it["state"], it["attempts"], it["reason"]) for it in site.json("jobs")] == [("running", 1, None)] * 4
-    bob.call("DECLINE", offer_ids=[offer["id"]], filters={"refuse_seconds": 0})
-    assert amounts(bob.offer())["mem"] >= 256, "it is due more memory, and has shown that it needs it"
+    for revives in (False, False, True):
+        bob.call("DECLINE", offer_ids=[offer["id"]], filters={"refuse_seconds": 600 * revives})
+        if revives:
+            bob.call("REVIVE")
+        offer = bob.offer()
+        assert amounts(offer) == {"cpus": 2, "mem": 128}, "declining evicts nobody"
+    bob.call("DECLINE", offer_ids=[offer["id"]])
+    assert amounts(bob.offer())["mem"] >= 256, "it has work, is due more memory, and has shown that it needs it"
+
+
+def test_offers_to_two_users_together_keep_to_their_queues_maximum_and_declining_ends_none(site):
+    site.up("--cpus 4 --memory 4GiB", "[queue.lab]\nmax = { memory = '600MiB' }\neach_user = { max = { cpu = 2 } }")
+    bob, jane = Bare(site, role="lab"), Bare(site, "jane", role="lab")
+    offers = [bob.offer(), jane.offer()]
+    assert min(amounts(it)["mem"] for it in offers) == 64, "no spare memory is in both"
+    jane.call("TEARDOWN")
+    for _ in range(3):
+        bob.call("DECLINE", offer_ids=[offers[0]["id"]], filters={"refuse_seconds": 0})
+        bob.call("REVIVE")
+        offers[0] = bob.offer()
 
 
 def test_offered_memory_keeps_to_a_maximum_and_is_rescinded_when_a_job_takes_it(site):

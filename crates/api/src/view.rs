@@ -152,6 +152,8 @@ pub struct JobDetail {
     pub resources: BTreeMap<String, u64>,
     /// Whether it is safe from eviction.
     pub protected: bool,
+    /// It stands for a pod, or a group of pods.
+    pub kubernetes: bool,
     /// The jobs that it depends on.
     pub after: Vec<u64>,
     /// Each start, oldest first.

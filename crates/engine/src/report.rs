@@ -217,6 +217,11 @@ impl Engine {
         self.cluster.catalog.find(resource).map_or(0, |resource| amounts.get(resource))
     }
 
+    /// The jobs for which room on a node is being freed.
+    pub fn claimants(&self, node: NodeId) -> impl Iterator<Item = JobId> {
+        self.cluster[node].claimants.iter().map(|it| it.0)
+    }
+
     /// The name of a node.
     pub fn node_name(&self, node: NodeId) -> &str {
         self.cluster[node].name()

@@ -4,6 +4,7 @@
 //! The `controller` has no I/O. A `session` feeds it from watches and carries out its `calls`. After
 //! any break it is thrown away, and the next is built from the API server and the scheduler's books.
 
+mod budgets;
 mod calls;
 mod controller;
 mod job;

@@ -7,6 +7,7 @@ use apportion_engine::Amounts;
 use apportion_server::pods::Hosts;
 use itertools::Itertools;
 
+use crate::budgets::Budgets;
 use crate::node::Node;
 use crate::pod::{Pod, Uid};
 use crate::requests;
@@ -25,6 +26,7 @@ pub(crate) struct Mirror {
     /// Those of them that have aversions.
     averse: BTreeSet<Uid>,
     pub(crate) volumes: Volumes,
+    pub(crate) budgets: Budgets,
     hosts_by_rules: HashMap<Rules, Result<Arc<Hosts>, String>>,
 }
 

@@ -69,7 +69,7 @@ impl Selector {
         Self(values.map(|value| vec![Requirement::equal(key, value)]).collect())
     }
 
-    fn of_pods(selector: &LabelSelector) -> Self {
+    pub(crate) fn of_pods(selector: &LabelSelector) -> Self {
         let mut all = Self::of_labels(&selector.match_labels.clone().unwrap_or_default());
         all.0[0].extend(selector.match_expressions.iter().flatten().map(|it| Requirement {
             key: Some(it.key.clone()),

@@ -80,6 +80,7 @@ async fn serve(client: &Client, entrance: &Entrance, last_failure: &mut String) 
         watch(client, |it: core::Pod| Object::Pod(it.into())),
         watch(client, Object::Claim),
         watch(client, Object::Volume),
+        watch(client, Object::Budget),
     ]);
     let mut lists_left = sightings.len();
     while lists_left > 0 {

@@ -197,6 +197,7 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
         gpu_model: job.gpu_model.clone(),
         resources: job.resources.clone(),
         protected: job.protect,
+        kubernetes: job.pods.is_some(),
         after: job.after.clone(),
         history: course.attempts_of(id).iter().map(view).collect(),
         private,

@@ -176,8 +176,15 @@ impl Steps {
                 }
                 answered = step.reader.replace(ticket);
             }
+            StepCall::Write(number, _)
+                if number >= step.next_write + u64::from(step.unwritten.is_empty()) =>
+            {
+                return self
+                    .replies
+                    .push((ticket, Err(format!("piece {number} of its input came too soon"))));
+            }
             StepCall::Write(number, bytes) => {
-                if number == step.next_write && step.unwritten.is_empty() {
+                if number == step.next_write {
                     step.next_write += 1;
                     step.ends.input.take_if(|_| bytes.is_empty() && !step.ends.is_terminal);
                     let ends_terminal = bytes.is_empty() && step.ends.is_terminal;

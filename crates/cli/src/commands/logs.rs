@@ -23,6 +23,7 @@ pub(crate) struct Logs {
 
 pub(crate) fn logs(mut connection: Connection, &Logs { id, follow }: &Logs) -> Result<()> {
     let detail = connection.job(id)?;
+    anyhow::ensure!(!detail.kubernetes, "job {id} runs on Kubernetes; use `kubectl logs`");
     anyhow::ensure!(
         detail.private.is_some(),
         "only {}, who submitted job {id}, or an administrator may read its log",

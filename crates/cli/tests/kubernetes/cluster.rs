@@ -90,6 +90,8 @@ impl Cluster {
     pub(crate) fn start() -> Self {
         let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let ports = listeners.map(|it| it.local_addr().unwrap().port());
+        #[expect(deprecated, reason = "it is the one that the product links")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let config = ureq::Agent::config_builder()
             .tls_config(TlsConfig::builder().disable_verification(true).build())
             .http_status_as_error(false)

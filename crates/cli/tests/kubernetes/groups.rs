@@ -1,10 +1,12 @@
 //! Pods that are placed all or none.
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, pod};
 use crate::kubelet::Kubelets;
 use crate::pods::{job_of, labelled};
+use crate::site::eventually;
 use crate::{AT_ONCE, NAMESPACE};
 
 const GROUP: &str = "/metadata/labels/apportion~1group";
@@ -51,12 +53,25 @@ fn a_group_is_evicted_whole_and_so_is_one_that_stays_short() {
     let mut cluster = Cluster::start();
     cluster.start_controllers();
     ["one", "two"].into_iter().for_each(|name| cluster.add_node(name, 4, json!({})));
-    let (_kubelets, _site) = (Kubelets::start(&cluster.api), cluster.site(AT_ONCE));
-    let labels = json!({"apportion/group": "whole", "apportion/group-size": "8"});
-    cluster.add_replicas("bob", "whole", 8, labelled(json!({}), labels));
-    cluster.await_counts(NAMESPACE, json!({"bob": 8}));
+    let (_kubelets, mut site) = (Kubelets::start(&cluster.api), cluster.site(AT_ONCE));
+    for name in ["left", "right"] {
+        let labels = json!({"apportion/group": name, "apportion/group-size": "4"});
+        cluster.add_replicas("bob", name, 4, labelled(json!({}), labels));
+    }
+    cluster.await_counts("/status/phase", json!({"Running": 8}));
+    cluster.kubectl("create pdb most --selector set --max-unavailable 1").ok();
+    cluster
+        .kubectl("wait pdb/most --for jsonpath={.status.disruptionsAllowed}=1 --timeout 100s")
+        .ok();
     (0..2).for_each(|number| cluster.add_pod("jane", member("pair", 2, number)));
-    cluster.await_counts(NAMESPACE, json!({"jane": 2}));
+    eventually("the budget was in the way", || !cluster.events("EvictionRefused").is_empty());
+    assert!(cluster.events("Evicted").is_empty());
+    cluster.kubectl("delete pdb most").ok();
+    // A restart forgets that the group was to be left alone for a minute.
+    site.stop("server", Signal::SIGKILL);
+    cluster.serve(&mut site, "");
+    cluster.await_counts(NAMESPACE, json!({"bob": 4, "jane": 2}));
+    assert_eq!(cluster.count_by(GROUP).as_object().unwrap().len(), 2);
 
     cluster.delete_pod("jane/pair-0");
     cluster.await_counts(NAMESPACE, json!({"bob": 8}));

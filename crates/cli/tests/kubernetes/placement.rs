@@ -1,10 +1,10 @@
 //! Where a pod may go, and what it is told when it may go nowhere.
 
-use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, merge, pod};
 use crate::pods::labelled;
+use crate::site::eventually;
 
 fn with(name: &str, spec: Value) -> Value {
     merge(pod(name, "100m"), json!({"spec": spec}))
@@ -46,6 +46,7 @@ fn hard_constraints_are_honoured_or_the_pod_waits_and_says_so() {
 
     let required = |it| json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": it}}});
     let fpga = json!({"initContainers": [{"name": "load", "image": "none", "resources": {"limits": {"example.org/fpga": "1"}}}]});
+    let greedy = json!({"name": "load", "image": "none", "resources": {"requests": {"cpu": "9"}}});
     for (pod, node) in [
         (with("plain", json!({})), "small"),
         (with("selector", json!({"nodeSelector": {"rack": "2"}})), "middle"),
@@ -53,13 +54,7 @@ fn hard_constraints_are_honoured_or_the_pod_waits_and_says_so() {
         (with("tolerant", json!({"tolerations": [{"key": "pool", "value": "own"}]})), "tainted"),
         (labelled(with("loud", json!({})), json!({"is": "loud"})), "middle"),
         (with("device", fpga.clone()), "large"),
-        (
-            merge(
-                pod("greedy", "1"),
-                json!({"spec": {"initContainers": pod("", "9")["spec"]["containers"].to_string().replace("main", "first").parse::<Value>().unwrap()}}),
-            ),
-            "large",
-        ),
+        (with("greedy", json!({"initContainers": [greedy]})), "large"),
     ] {
         let path = format!("bob/{}", pod["metadata"]["name"].as_str().unwrap());
         cluster.add_pod("bob", pod);
@@ -121,11 +116,14 @@ fn a_node_has_each_port_once_and_only_so_many_pods() {
         cluster.add_pod("bob", server);
     }
     let site = cluster.site("");
-    cluster.await_wait("bob/server-3", "3 ruled out by a host port that is in use");
-    let nodes = (0..3).map(|it| cluster.await_node_of(&format!("bob/server-{it}"))).collect_vec();
-    assert!(nodes.iter().all_unique(), "{nodes:?}");
-    cluster.delete_pod("bob/server-1");
-    assert_eq!(cluster.await_node_of("bob/server-3"), nodes[1]);
+    let one_each = json!({"one": 1, "two": 1, "three": 1});
+    cluster.await_counts("/spec/nodeName", one_each.clone());
+    let names = cluster.count_by("/metadata/name");
+    let (left, placed): (Vec<_>, Vec<_>) =
+        (0..4).map(|it| format!("server-{it}")).partition(|it| names[it].is_null());
+    cluster.await_wait(&format!("bob/{}", left[0]), "3 ruled out by a host port that is in use");
+    cluster.delete_pod(&format!("bob/{}", placed[0]));
+    cluster.await_counts("/spec/nodeName", one_each);
 
     (0..7).for_each(|number| cluster.add_pod("jane", pod(&format!("tiny-{number}"), "0")));
     cluster.await_wait("jane/tiny-6", "waiting for room");
@@ -138,7 +136,7 @@ fn a_node_has_each_port_once_and_only_so_many_pods() {
             &["namespace", "name"].map(|it| pod["metadata"][it].as_str().unwrap()).join("/"),
         );
     }
-    crate::site::eventually("the node was forgotten", || !site.run("nodes").ok().contains("one"));
+    eventually("the node was forgotten", || !site.run("nodes").ok().contains("one"));
     cluster.add_node("one", 4, few);
     assert_eq!(cluster.await_node_of("jane/tiny-6"), "one");
     cluster.await_agreement(&site);

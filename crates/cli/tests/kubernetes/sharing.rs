@@ -55,6 +55,7 @@ fn a_maximum_holds_in_each_form_and_a_label_claims_no_others_queue() {
         max = { gpu = 2 }
         [queue.firm]
         guarantee = { cpu = 1 }
+        members = ["*"]
         surplus = false
         [queue.janes]
         members = ["jane"]"#;

@@ -97,8 +97,14 @@ fn terminals_are_typed_at_resized_and_signalled() {
         }
         read_step(&api, step, &mut next, "30 100");
         call(json!({"resize": {"rows": 40, "columns": 90}}));
-        type_in(1, "echo $count: $(stty size)");
-        read_step(&api, step, &mut next, "1: 40 90");
+        api.refused(
+            &format!("POST {step}"),
+            &json!({"input": {"number": 2, "data": ""}}),
+            422,
+            "too soon",
+        );
+        type_in(1, "echo $count: $(stty size) $TERM");
+        read_step(&api, step, &mut next, "1: 40 90 xterm");
         if step == own {
             type_in(2, last);
         } else {
@@ -118,8 +124,14 @@ fn terminals_are_typed_at_resized_and_signalled() {
 fn a_requeued_job_runs_again_and_a_backup_has_both_attempts() {
     let site = Site::up("--cpus 2", "");
     let api = site.api("");
-    submit(&site, &api, json!({"script": format!("echo ran; {UNTIL_GO}")}));
+    submit(
+        &site,
+        &api,
+        json!({"script": format!("trap 'echo signalled' USR1; echo ran; {UNTIL_GO}")}),
+    );
     eventually("it runs", || api.text("/v1/jobs/1/log") == "ran\n");
+    api.ok("POST /v1/jobs/1/signal", &json!({"signal": 10}));
+    eventually("it was signalled", || api.text("/v1/jobs/1/log").contains("signalled"));
     api.ok("POST /v1/job-actions", &json!({"action": "requeue", "ids": [1]}));
     eventually("it runs again", || api.get("/v1/jobs/1")["attempts"] == 2);
     site.write("go", "");

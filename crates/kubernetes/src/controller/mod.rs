@@ -15,6 +15,7 @@ use apportion_server::pods::{Books, Host, Report};
 use indexmap::IndexSet;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use tokio::time::Instant;
 
 use self::agenda::Agenda;
@@ -29,6 +30,7 @@ pub(crate) enum Object {
     Pod(Pod),
     Claim(PersistentVolumeClaim),
     Volume(PersistentVolume),
+    Budget(PodDisruptionBudget),
 }
 
 /// Something to look at later. It may be moot by then.
@@ -92,6 +94,7 @@ impl Controller {
                     self.concern = Some(Concern::All);
                 }
             }
+            Object::Budget(budget) => self.mirror.budgets.note(&budget, is_gone),
             Object::Pod(pod) => self.see_pod(pod, is_gone),
             Object::Claim(claim) => {
                 self.mirror.volumes.note_claim(claim, is_gone);

@@ -42,6 +42,15 @@ impl Controller {
         if reclaim_within.is_some() && census.placed.iter().any(|it| it.own().terms.protect) {
             return self.tell(key, News::Stays);
         }
+        if reclaim_within.is_some()
+            && let [first, _, ..] = census.placed[..]
+            && let Some(budget) = self.mirror.budgets.in_the_way(&census.placed)
+        {
+            let text = format!("the disruption budget {budget} would not let its whole group go");
+            let verb = Verb::Remark { reason: Reason::EvictionRefused, text };
+            self.agenda.add(Call { pod: first.reference.clone(), verb });
+            return self.tell(key, News::Stays);
+        }
         let doomed = match census.placed.is_empty() && reclaim_within.is_none() {
             true => uids(&census.waiting[..census.size.min(census.waiting.len())]),
             false => uids(&census.placed),

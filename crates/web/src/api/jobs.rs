@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use apportion_api::why::Why;
-use apportion_api::{Action, Consumption, JobDetail, JobFilter, JobRow, Request, Response, State};
+use apportion_api::{
+    Action, Audience, Consumption, JobDetail, JobFilter, JobRow, Request, Response, State,
+};
 use apportion_server::Session;
 use axum::Json;
 use axum::extract::{Path, Query};
@@ -24,6 +26,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(cancel))
         .routes(routes!(hold))
         .routes(routes!(release))
+        .routes(routes!(signal))
         .routes(routes!(control))
 }
 
@@ -193,4 +196,24 @@ struct Control {
 #[utoipa::path(post, path = "/v1/job-actions", request_body = Control, responses((status = 200, body = Changed)))]
 async fn control(session: Asker, Body(Control { action, ids }): Body<Control>) -> Answer<Changed> {
     act(session, action, ids).await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Signalling {
+    /// Its number.
+    signal: i32,
+}
+
+/// Signal every process of a job, or of an array's running tasks.
+#[utoipa::path(post, path = "/v1/jobs/{id}/signal", request_body = Signalling, responses((status = 200, body = Changed)))]
+async fn signal(
+    mut session: Asker,
+    Path(id): Path<u64>,
+    Body(it): Body<Signalling>,
+) -> Answer<Changed> {
+    let request = Request::Signal(id, it.signal, Audience::All);
+    Ok(Json(
+        ask!(session, request, Response::Changed(counts) => Changed { changed: counts.iter().sum() }),
+    ))
 }

@@ -20,7 +20,7 @@ use utoipa_axum::routes;
 use uuid::Uuid;
 
 use super::quantity::{self, Quantity};
-use super::submission::command_of;
+use super::submission::{command_of, with_kind_of};
 use super::{Done, Routes};
 use crate::asker::{Answer, Asker, Body, ask};
 use crate::problem::Problem;
@@ -170,7 +170,7 @@ enum Call {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Input {
-    /// Pieces count from 0, and only the next is taken, so that one can be sent again.
+    /// Pieces count from 0, and each follows the answer to the last. One that is sent again counts once.
     number: u64,
     /// In base64, at most 1MiB. An empty piece ends the input.
     data: String,
@@ -213,7 +213,11 @@ async fn enter(session: &mut Session, job: u64) -> Result<JobDetail, Failure> {
     session.check_not_read_only()?;
     let detail = ask!(session, Request::Show(job), Response::Job(detail) => *detail);
     let refusal = || format!("only the submitter of job {job}, or root, may enter it");
-    if detail.private.is_some() { Ok(detail) } else { Err(Failure::Forbidden(refusal())) }
+    if detail.private.is_some() || detail.kubernetes {
+        Ok(detail)
+    } else {
+        Err(Failure::Forbidden(refusal()))
+    }
 }
 
 impl Step {
@@ -228,7 +232,8 @@ impl Step {
             Problem::refused(format!("{job} is not a job or a task that is running"))
         })?;
         let directory = order.directory.or(private.map(|it| it.directory));
-        let command = command_of(&session, order.command, directory, order.environment)?;
+        let environment = with_kind_of(order.terminal, order.environment);
+        let command = command_of(&session, order.command, directory, environment)?;
         let attempt = AttemptId { job, number: row.attempts };
         let address = StepAddress { attempt, node, key: Uuid::new_v4().into_bytes() };
         Ok((Self { session, address }, NewStep { command, gpus: None, terminal: order.terminal }))
@@ -237,7 +242,9 @@ impl Step {
     async fn find(mut session: Session, job: u64, name: &str) -> Result<Self, Problem> {
         let JobDetail { row, history, .. } = enter(&mut session, job).await?;
         let (number, key, node) = if name == OWN_TERMINAL {
-            let too_soon = || Problem::refused(format!("job {job} has yet to start"));
+            let how =
+                if row.state.has_ended() { "ended without starting" } else { "has yet to start" };
+            let too_soon = || Problem::refused(format!("job {job} {how}"));
             (row.attempts, TERMINAL, history.last().ok_or_else(too_soon)?.nodes[0].as_str())
         } else {
             let parts = name.splitn(3, '.').collect_tuple().and_then(|(number, key, node)| {

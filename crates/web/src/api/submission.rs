@@ -116,12 +116,24 @@ pub(crate) fn command_of(
     })
 }
 
+/// Programs will not draw on a terminal of no kind.
+pub(super) fn with_kind_of(
+    terminal: Option<WindowSize>,
+    mut variables: BTreeMap<String, String>,
+) -> BTreeMap<String, String> {
+    if terminal.is_some() {
+        variables.entry("TERM".to_owned()).or_insert_with(|| "xterm".to_owned());
+    }
+    variables
+}
+
 impl Submission {
     fn into_job(mut self, session: &Session, key: [u8; 16]) -> Result<Box<NewJob>, Problem> {
         self.command.extend(
             (self.command.is_empty() && self.script.is_some()).then(|| "script".to_owned()),
         );
-        let command = command_of(session, self.command, self.directory, self.environment)?;
+        let environment = with_kind_of(self.terminal, self.environment);
+        let command = command_of(session, self.command, self.directory, environment)?;
         Ok(Box::new(NewJob {
             key,
             name: self.name,

@@ -86,10 +86,11 @@ fn attempts(detail: &JobDetail, live: Option<Consumption>) -> Markup {
     }
 }
 
-fn log(JobDetail { row, private, submitter, .. }: &JobDetail) -> Markup {
+fn log(JobDetail { row, private, submitter, kubernetes, .. }: &JobDetail) -> Markup {
     let address = format!("/v1/jobs/{}/log", row.id);
     html! {
-        @if private.is_none() { p.empty { "Only " (submitter) " and administrators may read it." } }
+        @if *kubernetes { p.empty { "It is a pod, so " code { "kubectl logs" } " has it." } }
+        @else if private.is_none() { p.empty { "Only " (submitter) " and administrators may read it." } }
         @else if row.attempts == 0 { p.empty { "There is none until the job starts." } }
         @else {
             pre.log tabindex="0" aria-label="The end of the log" data-keep=(row.attempts) data-log=(address) {}

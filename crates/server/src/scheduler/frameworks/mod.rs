@@ -166,7 +166,7 @@ impl Scheduler {
             Call::Accept { offers, tasks, refusal } => {
                 self.accept(caller, id, &offers, tasks, refusal)?
             }
-            Call::Revive => self.frameworks.get(id).appetite.renew(now, false),
+            Call::Revive => self.frameworks.get(id).appetite.revive(now),
             Call::Suppress => self.frameworks.get(id).appetite.renew(now, true),
             Call::Kill(task) => self.kill_task(id, &task)?,
             Call::Acknowledge(task, receipt) => self.acknowledge(id, &task, receipt)?,

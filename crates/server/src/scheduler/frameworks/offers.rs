@@ -18,7 +18,7 @@ use apportion_engine::{
 use apportion_store::records;
 use itertools::Itertools;
 
-use super::{Frameworks, random_id};
+use super::{Framework, Frameworks, random_id};
 use crate::convert;
 use crate::framework::{Notice, Offer, Room};
 use crate::scheduler::Scheduler;
@@ -34,6 +34,8 @@ const REST: Duration = Duration::from_secs(5);
 const LONGEST_PART_REFUSAL: Duration = Duration::from_secs(60);
 /// The least that Mesos offers.
 const UNIT_MEMORY: u64 = 32 << 20;
+/// Long enough to reclaim in, by default. After it, what is free is offered again.
+const WAIT_FOR_MEMORY: Duration = Duration::from_secs(5 * 60);
 const NEVER_RECLAIM: Duration = Duration::from_millis(convert::LONGEST_MS);
 
 #[derive(Debug, Default)]
@@ -52,8 +54,10 @@ pub(super) struct Appetite {
     is_suppressed: bool,
     /// Since when it has taken what it was offered.
     eager_since: Option<Time>,
-    /// It declined CPUs that came with little memory, so its units ask for their part of it.
-    wants_memory: bool,
+    /// It has said that it has new work, and has answered no offer since.
+    has_revived: bool,
+    /// It then declined CPUs that came with little memory, so until then its units ask for their part of it.
+    wants_memory_until: Time,
     rests_until: Time,
     /// Until when it wants nothing of each node.
     refusals: BTreeMap<String, Time>,
@@ -109,6 +113,12 @@ impl Appetite {
         (self.is_suppressed, self.rests_until) = (is_suppressed, Time::ZERO);
         self.eager_since.get_or_insert(now);
         self.refusals.clear();
+        (self.has_revived, self.wants_memory_until) = (false, Time::ZERO);
+    }
+
+    pub(super) fn revive(&mut self, now: Time) {
+        self.renew(now, false);
+        self.has_revived = true;
     }
 
     /// Returns the ids of its offers.
@@ -157,8 +167,25 @@ impl Scheduler {
             .for_each(|(unit, _)| self.engine.finish(self.clock.now(), *unit, Outcome::Succeeded));
     }
 
+    /// Takes those that are in no offer yet. One stays while more room on its node is being freed for
+    /// its framework, which might decline the parts and have had jobs evicted for nothing.
+    fn gathered_units(&mut self) -> Vec<(String, JobId, Part)> {
+        let Units { waiting, fresh, evicted, .. } = &mut self.frameworks.units;
+        let is_of = |unit: JobId, id: &String| {
+            waiting.range(..=unit).next_back().is_some_and(|(_, (owner, _))| owner == id)
+        };
+        let is_whole = |(id, unit, part): &mut (String, JobId, Part)| {
+            evicted.contains(unit) || !self.engine.claimants(part.node).any(|it| is_of(it, id))
+        };
+        let gathered = fresh.extract_if(.., is_whole).collect();
+        if !fresh.is_empty() {
+            self.frameworks.wake_at(self.clock.now() + SHORT_LEASE / 4);
+        }
+        gathered
+    }
+
     pub(super) fn make_offers(&mut self) {
-        let fresh = std::mem::take(&mut self.frameworks.units.fresh).into_iter();
+        let fresh = self.gathered_units().into_iter();
         let mut groups = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
         fresh.for_each(|(id, unit, part)| {
             groups.entry(id).or_default().entry(part.node).or_default().push((unit, part))
@@ -205,13 +232,15 @@ impl Scheduler {
         }
     }
 
-    /// The spare memory that is in offers: on a node, and to the frameworks of this one's user.
+    /// The spare memory that is in offers: on a node, and to those that may be under a limit with this one.
     fn promised_memory(&self, id: &str, node: NodeId) -> [u64; 2] {
-        let (uid, mut promised) = (self.frameworks.by_id[id].record.uid, [0, 0]);
-        for framework in self.frameworks.by_id.values() {
-            for lease in framework.appetite.offers.values() {
+        let (own, mut promised) = (&self.frameworks.by_id[id].record, [0, 0]);
+        for Framework { record, appetite, .. } in self.frameworks.by_id.values() {
+            let tops = [own, record].map(|it| it.model.queue.split('/').next());
+            let is_kin = record.uid == own.uid || tops[0] == tops[1];
+            for lease in appetite.offers.values() {
                 promised[0] += lease.spare_memory * u64::from(lease.node == node);
-                promised[1] += lease.spare_memory * u64::from(framework.record.uid == uid);
+                promised[1] += lease.spare_memory * u64::from(is_kin);
             }
         }
         promised
@@ -304,7 +333,7 @@ impl Scheduler {
         Terms {
             counts: [0, 1].map(count),
             eager_since,
-            wants_memory: framework.appetite.wants_memory,
+            wants_memory: framework.appetite.wants_memory_until > now,
             refused: refusals.keys().cloned().collect(),
             offers: offers.keys().cloned().collect(),
         }
@@ -404,12 +433,11 @@ impl Scheduler {
             u128::from(left.room.memory + UNIT_MEMORY) * of(names::CPU)
                 < u128::from(left.room.millicpus) * of(names::MEMORY)
         });
-        if !has_launched && is_lean && !appetite.wants_memory {
-            // That says nothing of whether it has work.
-            appetite.wants_memory = true;
+        if std::mem::take(&mut appetite.has_revived) && is_lean && !has_launched {
+            appetite.wants_memory_until = now + WAIT_FOR_MEMORY;
             return;
         }
-        appetite.wants_memory &= !has_launched;
+        appetite.wants_memory_until = Time::ZERO;
         appetite.eager_since = has_launched.then(|| appetite.eager_since.unwrap_or(now));
         if let Some(node) = node.filter(|_| left.room.millicpus >= MILLICPUS_PER_CPU) {
             let is_whole = node

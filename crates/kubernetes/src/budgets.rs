@@ -1,0 +1,40 @@
+//! Disruption budgets. The API server keeps to them pod by pod, so of a group it could evict some
+//! and refuse the rest, which would ruin the group and free none of its room.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::ResourceExt;
+
+use crate::pod::Pod;
+use crate::rules::Selector;
+
+/// By namespace and name: which pods each covers, and how many of them may go now.
+#[derive(Debug, Default)]
+pub(crate) struct Budgets(BTreeMap<String, BTreeMap<String, (Selector, usize)>>);
+
+impl Budgets {
+    pub(crate) fn note(&mut self, budget: &PodDisruptionBudget, is_gone: bool) {
+        let all = self.0.entry(budget.namespace().unwrap_or_default()).or_default();
+        let selector =
+            budget.spec.as_ref().and_then(|it| it.selector.as_ref()).filter(|_| !is_gone);
+        let allowed = budget.status.as_ref().and_then(|it| it.disruptions_allowed).unwrap_or(0);
+        match selector {
+            Some(it) => {
+                all.insert(budget.name_any(), (Selector::of_pods(it), allowed.max(0) as usize))
+            }
+            None => all.remove(&budget.name_any()),
+        };
+        self.0.retain(|_, all| !all.is_empty());
+    }
+
+    /// The name of one that would not let all of a group's pods go.
+    pub(crate) fn in_the_way(&self, pods: &[&Pod]) -> Option<&str> {
+        let mut all = self.0.get(&pods.first()?.reference.namespace)?.iter();
+        let staying = || pods.iter().filter(|it| !it.is_leaving && it.own().is_admitted);
+        let is_short = |(selector, allowed): &(Selector, usize)| {
+            staying().filter(|it| selector.matches("", &it.own().labels)).count() > *allowed
+        };
+        all.find(|it| is_short(it.1)).map(|it| it.0.as_str())
+    }
+}
