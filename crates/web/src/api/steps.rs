@@ -155,16 +155,16 @@ async fn read_step(
     Ok(Json(Output { stdout, stderr, next: from.saturating_add(output.len() as u64), exit_code }))
 }
 
-/// One thing to do to a step.
+/// Exactly one thing to do to a step.
 #[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-enum Call {
+#[serde(deny_unknown_fields)]
+struct Call {
     /// Give it input.
-    Input(Input),
+    input: Option<Input>,
     /// Change the size of its terminal.
-    Resize(WindowSize),
+    resize: Option<WindowSize>,
     /// Send its processes the signal with this number.
-    Signal(i32),
+    signal: Option<i32>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -183,13 +183,14 @@ async fn call_step(
     Path((job, name)): Path<(u64, String)>,
     Body(call): Body<Call>,
 ) -> Answer<Done> {
-    let call = match call {
-        Call::Input(Input { number, data }) => {
+    let call = match (call.input, call.resize, call.signal) {
+        (Some(Input { number, data }), None, None) => {
             let not_base64 = |error| Problem::refused(format!("data is not base64: {error}"));
             StepCall::Write(number, BASE64_STANDARD.decode(data).map_err(not_base64)?.into())
         }
-        Call::Resize(size) => StepCall::Resize(size),
-        Call::Signal(number) => StepCall::Signal(number),
+        (None, Some(size), None) => StepCall::Resize(size),
+        (None, None, Some(number)) => StepCall::Signal(number),
+_ => return Err(Problem::refused("give one of input, resize and signal")),
     };
     Step::find(session.0, job, &name).await?.call(call).await?;
     Ok(Json(Done { done: "passed on".to_owned() }))
