@@ -31,7 +31,7 @@ impl Budgets {
     /// The name of one that would not let all of a group's pods go.
     pub(crate) fn in_the_way(&self, pods: &[&Pod]) -> Option<&str> {
         let mut all = self.0.get(&pods.first()?.reference.namespace)?.iter();
-        let staying = || pods.iter().filter(|it| !it.is_leaving && it.own().is_admitted);
+        let staying = || pods.iter().filter(|it| !it.is_leaving && it.own().admitted.is_some());
         let is_short = |(selector, allowed): &(Selector, usize)| {
             staying().filter(|it| selector.matches("", &it.own().labels)).count() > *allowed
         };

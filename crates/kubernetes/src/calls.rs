@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use apportion_server::pods::Stop;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams, PostParams};
@@ -12,6 +13,8 @@ use serde_json::{Value, json};
 use crate::SCHEDULER;
 use crate::pod::{Reference, SCHEDULED};
 
+/// The condition of a pod that is evicted for good, by which its Job can tell that from making way.
+pub(crate) const STOPPED: &str = "apportion/Stopped";
 const LONGEST_CALL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,9 +28,8 @@ pub(crate) enum Verb {
     /// To this node.
     Bind(String),
     Evict {
-        cause: String,
-        grace: Duration,
-        may_fail: bool,
+        stop: Stop,
+        was_refused: bool,
     },
     /// Sets its condition, unless it has changed since this version: it may have been bound.
     Explain {
@@ -71,9 +73,8 @@ fn request(
             let body = json!({"metadata": {"name": name, "uid": &**uid}, "target": {"kind": "Node", "name": node}});
             pods.create_subresource("binding", name, &plain, bytes(body))
         }
-        Verb::Evict { grace, .. } => {
-            let options =
-                json!({"gracePeriodSeconds": grace.as_secs(), "preconditions": {"uid": &**uid}});
+        Verb::Evict { stop, .. } => {
+            let options = json!({"gracePeriodSeconds": stop.within.as_secs(), "preconditions": {"uid": &**uid}});
             let body = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": options});
             pods.create_subresource("eviction", name, &plain, bytes(body))
         }
@@ -99,9 +100,23 @@ fn request(
     }
 }
 
+fn mark_stopped(
+    Reference { namespace, name, uid }: &Reference,
+) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
+    let body = json!({"metadata": {"uid": &**uid}, "status": {"conditions": [{"type": STOPPED, "status": "True"}]}});
+    let pods = Request::new(core::Pod::url_path(&(), Some(namespace)));
+    pods.patch_subresource("status", name, &PatchParams::default(), &Patch::Strategic(body))
+}
+
 pub(crate) async fn make(client: Client, call: Call) -> (Call, Outcome) {
-    let send =
-        async { client.request_text(request(&call).map_err(kube::Error::BuildRequest)?).await };
+    let send = async {
+        if let Verb::Evict { stop: Stop { is_final: true, .. }, was_refused: false } = call.verb {
+            client
+                .request_text(mark_stopped(&call.pod).map_err(kube::Error::BuildRequest)?)
+                .await?;
+        }
+        client.request_text(request(&call).map_err(kube::Error::BuildRequest)?).await
+    };
     let outcome = match tokio::time::timeout(LONGEST_CALL, send).await {
         Ok(Ok(_)) => Outcome::Done,
         Ok(Err(kube::Error::Api(status))) => match (&call.verb, status.code) {

@@ -11,6 +11,7 @@ use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Map, Value, json};
 
+use crate::calls::STOPPED;
 use crate::labels::PREFIX;
 use crate::{SCHEDULER, connect, requests, runtime};
 
@@ -45,8 +46,11 @@ pub fn job_manifest(job: &NewJob, image: &str, tag: &str) -> Result<Value> {
     let mut spec = json!({
         "suspend": job.hold,
         "backoffLimit": 0,
-        // An eviction is no failure, and the pod is made again.
-        "podFailurePolicy": {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]},
+        // Making way is no failure, and the pod is made again.
+        "podFailurePolicy": {"rules": [
+            {"action": "Count", "onPodConditions": [{"type": STOPPED}]},
+            {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
+        ]},
         "template": {
             "metadata": {"labels": labels(job, &name)},
             "spec": {

@@ -9,7 +9,7 @@ use crate::requests;
 use crate::rules::Taint;
 
 /// The engine gives each a number.
-const MOST_GPUS: u64 = 10_000;
+pub(crate) const MOST_GPUS: u64 = 10_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Node {

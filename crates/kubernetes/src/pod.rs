@@ -61,8 +61,10 @@ pub(crate) struct Own {
     /// What is wrong with it, whatever the cluster is like.
     pub(crate) fault: Option<String>,
     pub(crate) is_gated: bool,
-    /// Its kubelet has taken it in.
-    pub(crate) is_admitted: bool,
+    /// When its kubelet took it in.
+    pub(crate) admitted: Option<Timestamp>,
+    /// The uid of its controller.
+    pub(crate) maker: Option<String>,
     /// The message of its condition `PodScheduled`.
     pub(crate) explanation: Option<String>,
 }
@@ -75,6 +77,19 @@ impl Pod {
 
     pub(crate) fn waits(&self) -> bool {
         self.node.is_none() && self.end.is_none() && !self.is_leaving && !self.own().is_gated
+    }
+
+    /// A watch can be behind what has been done to a pod. And one that has room keeps the terms on
+    /// which it got that, whatever becomes of its labels and its owner.
+    pub(crate) fn succeed(&mut self, former: &Self) {
+        self.node = self.node.take().or_else(|| former.node.clone());
+        self.is_bound |= former.is_bound;
+        self.is_leaving |= former.is_leaving;
+        if let (Some(own), Some(former), true) = (&mut self.own, &former.own, former.node.is_some())
+        {
+            (own.key, own.group) = (Arc::clone(&former.key), former.group.clone());
+            own.terms.clone_from(&former.terms);
+        }
     }
 
     pub(crate) fn own(&self) -> &Own {
@@ -158,7 +173,8 @@ impl Own {
             claims: spec.volumes.iter().flatten().filter_map(claim).collect(),
             fault: fault.or(lacking),
             is_gated: spec.scheduling_gates.iter().flatten().next().is_some(),
-            is_admitted: status.start_time.is_some(),
+            admitted: status.start_time.map(|it| it.0),
+            maker: controller.map(|it| it.uid),
             explanation: conditions.find(|it| it.type_ == SCHEDULED).and_then(|it| it.message),
         }
     }

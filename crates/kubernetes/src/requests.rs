@@ -89,9 +89,13 @@ pub(crate) fn is_sidecar(container: &Container) -> bool {
 pub(crate) fn of_pod(spec: &PodSpec, status: &PodStatus) -> Amounts {
     let statuses = [&status.container_statuses, &status.init_container_statuses];
     let statuses = statuses.into_iter().flatten().flatten().collect_vec();
-    // One that is being resized has the larger of its two sizes.
+    let mut conditions = status.conditions.iter().flatten();
+    let is_infeasible = conditions
+        .any(|it| it.type_ == "PodResizePending" && it.reason.as_deref() == Some("Infeasible"));
+    // One that is being resized has the larger of its two sizes, unless it can never have the new one.
     let of = |container: &Container| {
-        let mut most = requested(container.resources.as_ref());
+        let keeps_size = is_infeasible && statuses.iter().any(|it| it.name == container.name);
+        let mut most = requested(container.resources.as_ref().filter(|_| !keeps_size));
         for it in statuses.iter().filter(|it| it.name == container.name) {
             raise(&mut most, &requested(it.resources.as_ref()));
             raise(&mut most, &amounts(it.allocated_resources.as_ref()));
@@ -161,5 +165,8 @@ mod tests {
         let shrinking =
             json!({"containerStatuses": [{"name": "1", "allocatedResources": {"cpu": "2"}}]});
         assert_eq!(cpus(json!({"containers": two}), shrinking), 5);
+        let refused = json!({"containerStatuses": [{"name": "3", "allocatedResources": {"cpu": "2"}}],
+                             "conditions": [{"type": "PodResizePending", "reason": "Infeasible"}]});
+        assert_eq!(cpus(json!({"containers": two}), refused), 3);
     }
 }

@@ -86,6 +86,8 @@ pub struct Work {
     pub nodes: u32,
     /// Among which.
     pub hosts: Arc<Hosts>,
+    /// If it runs: since when, in milliseconds since 1970.
+    pub started_ms: Option<u64>,
     /// No two jobs on one node may have one of these in common.
     pub ports: BTreeSet<String>,
 }
@@ -165,8 +167,12 @@ pub enum Order {
 pub struct Stop {
     /// In words.
     pub cause: String,
-    /// If it is for reclaim, the longest that it may take. It may then be refused.
-    pub reclaim_within: Option<Duration>,
+    /// The longest that it may take.
+    pub within: Duration,
+    /// It is to make room, and may be refused.
+    pub is_reclaim: bool,
+    /// It is not to be run again.
+    pub is_final: bool,
 }
 
 /// What is on the books when a link is made. Orders that still stand are then given again.

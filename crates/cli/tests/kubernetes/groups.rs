@@ -43,6 +43,15 @@ fn a_group_has_all_its_room_or_none() {
         .for_each(|number| cluster.end_pod(&format!("bob/first-{number}"), 0));
     assert_eq!(site.ended(job)["state"], "succeeded");
 
+    (0..2).for_each(|number| cluster.add_pod("jane", member("pair", 2, number)));
+    cluster.await_counts(GROUP, json!({"pair": 2}));
+    cluster.end_pod("jane/pair-0", 0);
+    cluster.delete_pod("jane/pair-1");
+    site.ended(job_of(&site, "pair"));
+    cluster.add_pod("jane", member("pair", 2, 2));
+    cluster.await_node_of("jane/pair-2");
+    cluster.delete_pod("jane/pair-2");
+
     (0..3).for_each(|number| cluster.add_pod("bob", member("second", 7, number)));
     cluster.await_wait("bob/second-0", "7 nodes");
     assert_eq!(cluster.count_by(GROUP), json!({}));

@@ -15,8 +15,10 @@ fn a_submission_with_an_image_runs_as_a_job_of_kubernetes() {
     cluster.add_node("plain", 4, json!({}));
     let fast = json!({"metadata": {"labels": {"apportion/ssd": ""}}, "status": {"allocatable": {"nvidia.com/gpu": "2"}}});
     cluster.add_node("fast", 8, fast);
-    let (_kubelets, site) =
-        (Kubelets::start(&cluster.api), cluster.site("[queue.lab]\n[queue.'lab/vision']"));
+    let (_kubelets, site) = (
+        Kubelets::start(&cluster.api),
+        cluster.site("[queue.lab]\n[queue.'lab/vision']\n[class.brief]\nmax_time = '1s'"),
+    );
     let submit = |options: &str| {
         run(&mut cluster.point(site.command(&format!("submit --image debian {options}")), "admin"))
     };
@@ -31,6 +33,10 @@ fn a_submission_with_an_image_runs_as_a_job_of_kubernetes() {
     cluster.end_pod(&format!("bob/{}", text(&pod, "/metadata/name")), 0);
     cluster.kubectl(&format!("wait --for condition=Complete --timeout 100s {made}")).ok();
     site.run("wait 1").ok();
+
+    let made = submit("--class brief -- sleep 1000").ok();
+    cluster.kubectl(&format!("wait --for condition=Failed --timeout 100s {made}")).ok();
+    assert_eq!(site.jobs("--all").len(), 2, "it was not made again");
 
     submit("--namespace jane --array 0-9%3 -- true").ok();
     submit("--nodes 2 -- true").ok();
@@ -74,6 +80,12 @@ fn pods_are_controlled_and_accounted_as_jobs_and_the_scheduler_can_do_little_els
         r#"{"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "1"}}}]}}"#;
     cluster.kubectl(&format!("patch pod -n jane pinned --subresource resize -p '{larger}'")).ok();
     eventually("it was charged for its new size", || site.share("jane")["held"]["cpu"] == 1);
+    let smaller = larger.replace('1', "250m");
+    cluster.kubectl(&format!("patch pod -n jane pinned --subresource resize -p '{smaller}'")).ok();
+    eventually("and for its next", || site.share("jane")["held"]["cpu"] == 0.25);
+    site.apply("[[placement]]\nreject = true");
+    cluster.add_pod("jane", merge(pod("rejected", "500m"), json!({"spec": {"nodeName": "one"}})));
+    site.await_state(job_of(&site, "rejected"), "running");
     assert_eq!(site.run("report --by user --json").json().as_array().unwrap().len(), 2);
 
     for act in

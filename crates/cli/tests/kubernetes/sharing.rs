@@ -109,6 +109,7 @@ fn reclaim_goes_round_budgets_and_bare_pods_and_keeps_to_grace_periods() {
     cluster.add_pod("bob", merge(pod("bare", "1"), json!({"metadata": {"ownerReferences": null}})));
     cluster.await_counts("/status/phase", json!({"Running": 4}));
     drop(kubelets);
+    cluster.kubectl("label pod oldest apportion/protect=true").ok();
 
     ["first", "second"].into_iter().for_each(|name| cluster.add_pod("jane", pod(name, "1")));
     eventually("the budget had refused twice", || cluster.events("EvictionRefused").len() == 2);

@@ -111,10 +111,7 @@ impl Controller {
         let uid = Arc::clone(&pod.reference.uid);
         let former = self.mirror.remove_pod(&uid);
         if let Some(former) = &former {
-            // A watch can be behind what has been done to the pod.
-            pod.node = pod.node.or_else(|| former.node.clone());
-            pod.is_bound |= former.is_bound;
-            pod.is_leaving |= former.is_leaving;
+            pod.succeed(former);
             if let Some(unit) = self.stir(former) {
                 unit.members.remove(&uid);
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use apportion_server::pods::{Host, Report};
 use itertools::Itertools;
 
+use super::orders::own_stop;
 use super::units::Stage;
 use super::{Controller, Timer};
 use crate::node::Node;
@@ -31,32 +32,39 @@ impl Controller {
             closure: node.closure,
             name: name.clone(),
         };
-        if self.is_overfull(node) {
+        if !self.overfilled(node).is_empty() {
             self.wake_in(KUBELETS_TURN, Timer::Overfull(name.clone()));
         }
         let former = self.hosts.insert(name, Some(host.clone())).flatten();
         (former.as_ref() != Some(&host)).then_some(Report::Host(host))
     }
 
-    fn is_overfull(&self, node: &Node) -> bool {
+    /// The resources of which its pods have more than there is.
+    fn overfilled(&self, node: &Node) -> Vec<String> {
         let staying = self.mirror.residents(&node.name).filter(|it| !it.is_leaving);
-        !requests::covers(&node.allocatable, &requests::sum(staying.map(|it| &it.needs)))
+        let used = requests::sum(staying.map(|it| &it.needs)).into_iter();
+        used.filter(|(name, it)| *it > requests::amount(&node.allocatable, name))
+            .map(|it| it.0)
+            .collect()
     }
 
     /// Takes back the latest of our pods that have lost nothing yet, and that will be made again.
     pub(super) fn relieve(&mut self, name: &str) {
         let can_go = |pod: &&Pod| {
             !pod.is_leaving
-                && pod.own.as_ref().is_some_and(|it| !it.is_admitted && !it.terms.protect)
+                && pod.own.as_ref().is_some_and(|it| it.admitted.is_none() && !it.terms.protect)
         };
         let latest_first =
             self.mirror.residents(name).filter(can_go).sorted_by_key(|it| it.created).rev();
         for uid in latest_first.map(|it| Arc::clone(&it.reference.uid)).collect_vec() {
-            if self.mirror.node(name).is_some_and(|node| self.is_overfull(node)) {
+            let overfilled =
+                self.mirror.node(name).map(|it| self.overfilled(it)).unwrap_or_default();
+            let would_help = |pod: &Pod| overfilled.iter().any(|it| pod.needs.contains_key(it));
+            if self.mirror.pod(&uid).is_some_and(would_help) {
                 tracing::warn!(
-                    "{name} was overfilled in a race with another scheduler; evicting a pod"
+                    "{name} is overfilled, as by a race with another scheduler; evicting a pod"
                 );
-                self.evict(&uid, &format!("another scheduler took its room on {name}"), None);
+                self.evict(&uid, &own_stop(format!("another scheduler took its room on {name}")));
             }
         }
     }

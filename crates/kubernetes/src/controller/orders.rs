@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use apportion_engine::LONGEST_NOTICE;
 use apportion_server::pods::{Booking, End, News, Order, Stop, Ticket};
 use itertools::Itertools;
 
@@ -16,6 +17,11 @@ use crate::{layout, requests};
 /// How long a unit is left alone after its node had changed, and after its binding was refused.
 const PAUSE_AFTER_RACE: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+
+/// For an eviction that the scheduler has not asked for.
+pub(super) fn own_stop(cause: String) -> Stop {
+    Stop { cause, within: LONGEST_NOTICE, is_reclaim: false, is_final: false }
+}
 
 impl Controller {
     pub(crate) fn obey(&mut self, Ticket { key, life }: Ticket, order: Order) {
@@ -36,13 +42,9 @@ impl Controller {
         }
     }
 
-    fn stop(&mut self, key: &Key, Stop { cause, reclaim_within }: &Stop) {
+    fn stop(&mut self, key: &Key, stop: &Stop) {
         let census = self.census(key);
-        // It may have lost its controller since it started.
-        if reclaim_within.is_some() && census.placed.iter().any(|it| it.own().terms.protect) {
-            return self.tell(key, News::Stays);
-        }
-        if reclaim_within.is_some()
+        if stop.is_reclaim
             && let [first, _, ..] = census.placed[..]
             && let Some(budget) = self.mirror.budgets.in_the_way(&census.placed)
         {
@@ -51,29 +53,25 @@ impl Controller {
             self.agenda.add(Call { pod: first.reference.clone(), verb });
             return self.tell(key, News::Stays);
         }
-        let doomed = match census.placed.is_empty() && reclaim_within.is_none() {
-            true => uids(&census.waiting[..census.size.min(census.waiting.len())]),
+        let doomed = match census.placed.is_empty() && stop.is_final {
+            true => uids(&census.waiting[..census.wanted().min(census.waiting.len())]),
             false => uids(&census.placed),
         };
-        doomed.iter().for_each(|uid| self.evict(uid, cause, *reclaim_within));
+        doomed.iter().for_each(|uid| self.evict(uid, stop));
         self.unit(key).is_stopping = true;
         self.stirred_units.insert(Arc::clone(key));
     }
 
-    /// With `reclaim_within`, it also cuts short the grace of a pod that is already leaving.
-    pub(super) fn evict(&mut self, uid: &str, cause: &str, reclaim_within: Option<Duration>) {
-        let Some(pod) =
-            self.mirror.pod(uid).filter(|it| !it.is_leaving || reclaim_within.is_some())
-        else {
-            return;
-        };
-        let grace = pod.own().terms.grace.min(reclaim_within.unwrap_or(Duration::MAX));
-        let verb =
-            Verb::Evict { cause: cause.to_owned(), grace, may_fail: reclaim_within.is_some() };
-        self.agenda.add(Call { pod: pod.reference.clone(), verb });
-        if reclaim_within.is_none() {
-            self.mirror.change_pod(uid, |it| it.is_leaving = true);
-        }
+    /// Of a pod that is leaving already, it can only cut the grace short.
+    pub(super) fn evict(&mut self, uid: &str, stop: &Stop) {
+        let Some(pod) = self.mirror.pod(uid) else { return };
+        let stop = Stop { within: pod.own().terms.grace.min(stop.within), ..stop.clone() };
+        let is_certain = !stop.is_reclaim;
+        self.agenda.add(Call {
+            pod: pod.reference.clone(),
+            verb: Verb::Evict { stop, was_refused: false },
+        });
+        self.mirror.change_pod(uid, |it| it.is_leaving |= is_certain);
     }
 
     pub(super) fn explain(&mut self, key: &Key) {
@@ -129,8 +127,10 @@ impl Controller {
             return;
         };
         let (booking, census) = (booking.clone(), self.census(key));
-        let (is_first, vacancies) =
-            (census.placed.is_empty(), census.size.saturating_sub(census.placed.len()));
+        let (is_first, vacancies) = match census.placed.len() {
+            0 => (true, census.wanted()),
+            placed => (false, census.size.saturating_sub(placed)),
+        };
         if is_first && self.units[key].has_begun {
             return;
         }
@@ -213,13 +213,28 @@ impl Controller {
                 let cause = format!("its binding to {node} was refused: {cause}");
                 return self.set_back(&key, cause, PAUSE_AFTER_REFUSAL);
             }
-            (Verb::Evict { cause, .. }, Outcome::Done, _) => (Reason::Evicted, cause.clone()),
-            (Verb::Evict { may_fail: true, .. }, Outcome::Refused(cause), Some(key)) => {
+            (Verb::Evict { stop, .. }, Outcome::Done, _) => (Reason::Evicted, stop.cause.clone()),
+            (
+                Verb::Evict { stop: Stop { is_reclaim: true, .. }, .. },
+                Outcome::Refused(cause),
+                Some(key),
+            ) => {
                 if std::mem::take(&mut self.unit(&key).is_stopping) {
                     self.tell(&key, News::Stays);
                     self.stirred_units.insert(key);
                 }
                 (Reason::EvictionRefused, cause)
+            }
+            (Verb::Evict { stop, was_refused: false }, Outcome::Refused(cause), _) => {
+                tracing::warn!(
+                    "{}/{} ({}) cannot be evicted yet: {cause}",
+                    pod.namespace,
+                    pod.name,
+                    stop.cause
+                );
+                let verb = Verb::Evict { stop: stop.clone(), was_refused: true };
+                self.agenda.retry(Call { pod: pod.clone(), verb }, self.now);
+                (Reason::EvictionRefused, format!("{}; {cause}", stop.cause))
             }
             (Verb::Evict { .. }, Outcome::Refused(_), _) => {
                 return self.agenda.retry(call, self.now);

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use apportion_engine::Amounts;
+use super::orders::own_stop;
+use crate::node::MOST_GPUS;
+use apportion_engine::{Amounts, names};
+use apportion_notation::explain::counted;
 use apportion_server::pods::{Booking, End, Hosts, News, Report, Terms, Ticket, Work};
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
@@ -66,6 +69,7 @@ impl Unit {
 pub(super) struct Census<'a> {
     pub(super) placed: Vec<&'a Pod>,
     pub(super) waiting: Vec<&'a Pod>,
+    /// Of those that the same controller made.
     succeeded: usize,
     /// As the oldest that has not ended says.
     pub(super) size: usize,
@@ -80,6 +84,11 @@ fn size_of(pod: &Pod) -> usize {
 }
 
 impl Census<'_> {
+    /// How many must start together, now that some of the group may have done their part.
+    pub(super) fn wanted(&self) -> usize {
+        self.size - self.succeeded % self.size
+    }
+
     /// The nodes of those that are placed, and the most that they have on one.
     fn footprint(&self) -> Booking {
         let by_node =
@@ -107,6 +116,10 @@ fn work(pods: &[&Pod], (nodes, part): (usize, Amounts), hosts: Arc<Hosts>) -> Bo
         part,
         nodes: nodes as u32,
         hosts,
+        started_ms: pods
+            .iter()
+            .filter_map(|it| it.own().admitted?.as_millisecond().try_into().ok())
+            .min(),
         ports: pods.iter().flat_map(|it| it.ports.iter().cloned()).collect(),
     })
 }
@@ -116,9 +129,12 @@ impl Controller {
         let all =
             self.members(&self.units[key]).sorted_by_key(|it| (it.created, &it.reference.name));
         let (ended, live): (Vec<_>, Vec<_>) = all.partition(|it| it.end.is_some());
+        let maker = live.first().map(|it| &it.own().maker);
+        let has_succeeded =
+            |pod: &&&Pod| pod.end == Some(End::Exited(0)) && Some(&pod.own().maker) == maker;
         Census {
             size: live.first().map_or(1, |it| size_of(it)),
-            succeeded: ended.iter().filter(|it| it.end == Some(End::Exited(0))).count(),
+            succeeded: ended.iter().filter(has_succeeded).count(),
             placed: live.iter().copied().filter(|it| it.is_placed()).collect(),
             waiting: live.into_iter().filter(|it| it.waits()).collect(),
         }
@@ -146,13 +162,14 @@ impl Controller {
         let (unit, census) = (&self.units[key], self.census(key));
         let is_over = match &unit.stage {
             Stage::Booked(_) if census.placed.is_empty() => {
-                unit.has_begun || unit.is_stopping || census.waiting.len() < census.size
+                unit.has_begun || unit.is_stopping || census.waiting.len() < census.wanted()
             }
-            // It has grown, or someone else has bound it.
+            // It has been resized, or someone else has bound it. A group's room is not all in use.
             Stage::Booked(booking) => {
                 let used = census.footprint();
                 !(used.nodes.iter().all(|it| booking.nodes.contains(it))
-                    && requests::covers(&booking.part, &used.part))
+                    && requests::covers(&booking.part, &used.part)
+                    && (census.size > 1 || requests::covers(&used.part, &booking.part)))
             }
             Stage::Reported(_) => !census.placed.is_empty(),
             Stage::Unreported => false,
@@ -176,7 +193,11 @@ impl Controller {
         let Census { placed, waiting, succeeded, size } = self.census(key);
         let (has_begun, has_vacancy) = (!placed.is_empty(), placed.len() < size);
         let is_short = has_begun && placed.len() + succeeded < size;
-        let replaceable = placed.iter().copied().filter(|it| !it.own().terms.protect).collect_vec();
+        let replaceable = placed
+            .iter()
+            .copied()
+            .filter(|it| !it.own().terms.protect && !it.is_leaving)
+            .collect_vec();
         let (any_waits, replaceable, now) = (!waiting.is_empty(), uids(&replaceable), self.now);
         let unit = self.unit(key);
         unit.has_begun |= has_begun;
@@ -185,7 +206,7 @@ impl Controller {
             _ if !has_begun => None,
             (true, _) => Some("its group's former pods have yet to stop".to_owned()),
             (_, true) => Some("it does not fit in the room that its group has".to_owned()),
-            _ => Some(format!("its group has its {size} pods")),
+            _ => Some(format!("its group has its {}", counted(size as u64, "pod"))),
         };
         if any_waits
             && has_vacancy
@@ -203,7 +224,7 @@ impl Controller {
             Some(since) if since + WAIT_FOR_REPLACEMENT <= now && !replaceable.is_empty() => {
                 self.unit(key).is_stopping = true;
                 let cause = format!("its group has had fewer than its {size} pods for a minute");
-                replaceable.iter().for_each(|uid| self.evict(uid, &cause, None));
+                replaceable.iter().for_each(|uid| self.evict(uid, &own_stop(cause.clone())));
             }
             _ => {}
         }
@@ -216,7 +237,9 @@ impl Controller {
         let mut nodes = booking.nodes.iter().map(|it| self.mirror.node(it));
         let fits = |pod: &&Pod| {
             let node = pod.node.as_ref().and_then(|it| self.mirror.node(it));
-            node.is_some_and(|node| requests::covers(&node.allocatable, &pod.needs))
+            let runs = pod.own().admitted.is_some()
+                && requests::amount(&pod.needs, names::GPU) <= MOST_GPUS;
+            node.is_some_and(|node| runs || requests::covers(&node.allocatable, &pod.needs))
         };
         if !(nodes.all(|it| it.is_some()) && census.placed.iter().all(fits)) {
             return;
@@ -265,17 +288,22 @@ impl Controller {
 
     /// The job that a unit's waiting pods make, or why they make none.
     fn plan(&mut self, key: &Key) -> Result<Box<Work>, String> {
-        let Census { waiting, size, .. } = self.census(key);
+        let census = self.census(key);
+        let (wanted, Census { waiting, size, .. }) = (census.wanted(), census);
         if let Some(other) = waiting.iter().find(|it| size_of(it) != size) {
             return Err(format!(
                 "the pods of its group give both {size} and {} as its size",
                 size_of(other)
             ));
         }
-        let Some(chosen) = waiting.get(..size).map(uids) else {
-            return Err(format!("its group has {} of its {size} pods", waiting.len()));
+        let Some(chosen) = waiting.get(..wanted).map(uids) else {
+            return Err(format!(
+                "its group has {} of its {size} pods",
+                waiting.len() + size - wanted
+            ));
         };
-        let hosts = self.mirror.hosts(&chosen)?;
+        let whose = if size > 1 { "for its group as a whole, " } else { "" };
+        let hosts = self.mirror.hosts(&chosen).map_err(|cause| format!("{whose}{cause}"))?;
         let now = self.now;
         if size > 1 && self.units[key].next_layout.is_none_or(|it| it <= now) {
             self.unit(key).next_layout = Some(now + LAYOUT_LIFE);

@@ -163,7 +163,7 @@ impl Scheduler {
         let cause = attempt.stop.as_ref().map(|stop| &stop.cause);
         let (started, evicted) = (Time::from_millis(attempt.started), cause.is_some());
         if self.pods.has(job) {
-            self.watch_time_limit(job, started, submission.job.time_limit_ms);
+            self.watch_time_limit(job, started, &submission.job);
         }
         let request = Request {
             nodes: nodes.len() as u32,

@@ -22,7 +22,7 @@ impl Scheduler {
         caller.check_control(self.engine.policy(), &stored, id)?;
         self.check_writable()?;
         if stored.job.pods.is_some() {
-            return Err(not_for_pods(id, "change its pods' labels instead").into());
+            return Err(not_for_pods(id, "change or replace its pods instead").into());
         }
         let waiting = check_waits(&stored, id).map_err(Failure::Invalid)?;
         let mut job = self.revised(caller, &stored, revision)?;

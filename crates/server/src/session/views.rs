@@ -36,6 +36,7 @@ impl Session {
             Ok((listing::find(store, id)?, listing::detail(store, id, viewer)?.row.state))
         };
         let (submission, state) = self.query(read).await?;
+        let is_of_pods = submission.job.pods.is_some();
         let why = self.rehearse(move |it| {
             let (rehearsal, jobs) = (it.rehearsal(), convert::job_range(submission.select(id)));
             // If the engine finds that it does not wait, it has started since the store was read.
@@ -53,6 +54,8 @@ impl Session {
             why.changes = vec!["wait for that no longer".to_owned()];
             why.options.push("--no-after".to_owned());
         }
+        // They are those of `update`, which a pod does not take.
+        why.options.retain(|_| !is_of_pods);
         Ok(Response::Why(Box::new(why)))
     }
 

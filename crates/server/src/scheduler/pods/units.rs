@@ -7,7 +7,8 @@ use std::time::Duration;
 use apportion_api::Failure;
 use apportion_api::keeper::{Exit, Status};
 use apportion_engine::{
-    Adoption, Amounts, Identity, JobId, NodeId, Outcome, Part, Submission, Time, names,
+    Adoption, Amounts, Identity, JobId, LONGEST_NOTICE, NodeId, Outcome, Part, Submission, Time,
+    names,
 };
 use apportion_notation::explain;
 use apportion_store::Result;
@@ -47,6 +48,10 @@ impl Unit {
     }
 }
 
+fn final_stop(cause: String) -> Stop {
+    Stop { cause, within: LONGEST_NOTICE, is_reclaim: false, is_final: true }
+}
+
 impl Pods {
     pub(super) fn unit(&mut self, key: &str) -> &mut Unit {
         self.units.get_mut(key).expect("it has not ended")
@@ -56,7 +61,7 @@ impl Pods {
     pub(in crate::scheduler) fn cancel(&mut self, job: JobId, record: &records::Cancellation) {
         let Some(key) = self.keys.remove(&job) else { return };
         (self.unit(&key).job, self.unit(&key).work) = (None, None);
-        let stop = Stop { cause: wording::cancellation(record), reclaim_within: None };
+        let stop = final_stop(wording::cancellation(record));
         self.order(&key, Order::Stop(stop));
     }
 }
@@ -86,13 +91,27 @@ impl Scheduler {
     }
 
     /// The namespace is the user, and has no groups and no powers.
-    fn record_of(&self, key: &str, work: &Work) -> std::result::Result<records::Job, Failure> {
-        let (policy, terms) = (self.engine.policy(), &work.terms);
+    fn route_unit(
+        &self,
+        mut job: records::Job,
+        queue: Option<&String>,
+    ) -> std::result::Result<records::Job, Failure> {
+        let policy = self.engine.policy();
+        let path =
+            |it: &String| if policy.has_queue(it) { it.clone() } else { it.replace('.', "/") };
+        let identity = Identity { user: job.user.clone(), groups: Vec::new() };
+        submit::route(&mut job, queue.map(path).as_deref(), (&identity, false), policy)
+            .map(|()| job)
+    }
+
+    /// As it is before the policy has seen it.
+    fn record_of(&self, key: &str, work: &Work) -> records::Job {
+        let terms = &work.terms;
         let mut resources = work.part.clone();
         let [millicpus, memory, gpus] =
             [names::CPU, names::MEMORY, names::GPU].map(|it| resources.remove(it).unwrap_or(0));
         let milliseconds = |it: Duration| (it.as_millis() as u64).min(convert::LONGEST_MS);
-        let mut job = records::Job {
+        records::Job {
             submitted: self.clock.now().millis(),
             submitter: work.namespace.clone(),
             user: work.namespace.clone(),
@@ -113,12 +132,7 @@ impl Scheduler {
             once: true,
             pods: Some(key.to_owned()),
             ..records::Job::default()
-        };
-        let path =
-            |it: &String| if policy.has_queue(it) { it.clone() } else { it.replace('.', "/") };
-        let queue = terms.queue.as_ref().map(path);
-        let identity = Identity { user: work.namespace.clone(), groups: Vec::new() };
-        submit::route(&mut job, queue.as_deref(), (&identity, false), policy).map(|()| job)
+        }
     }
 
     /// Which nodes will do is not stored: it changes with them, and is reported after each restart.
@@ -136,14 +150,16 @@ impl Scheduler {
         let (now, unit) = (self.clock.now(), &self.pods.units[key]);
         let (job, work) = (unit.job, unit.work.clone().expect("it waits"));
         let former = job.map(|job| self.store.stored(job.0)).transpose()?;
-        let stored = match (self.record_of(key, &work), &former) {
-            (Ok(job), Some(former)) => Ok(records::Submission {
-                job: records::Job { submitted: former.job.submitted, ..job },
-                ..former.clone()
-            }),
-            (Ok(job), None) => Ok(self.store.as_next(POD_UID, job)?),
-            (Err(failure), _) => Err(failure.to_string()),
-        };
+        let stored =
+            match (self.route_unit(self.record_of(key, &work), work.terms.queue.as_ref()), &former)
+            {
+                (Ok(job), Some(former)) => Ok(records::Submission {
+                    job: records::Job { submitted: former.job.submitted, ..job },
+                    ..former.clone()
+                }),
+                (Ok(job), None) => Ok(self.store.as_next(POD_UID, job)?),
+                (Err(failure), _) => Err(failure.to_string()),
+            };
         let checked = stored.and_then(|stored| {
             let submission = self.submission_of(&stored, &work.hosts);
             let check = match job {
@@ -201,16 +217,13 @@ impl Scheduler {
         work: &Work,
         names: &[String],
     ) -> Result<()> {
-        let protect = work.terms.protect;
-        let plain =
-            Work { terms: crate::pods::Terms { protect, ..Default::default() }, ..work.clone() };
-        let job = self.record_of(&key, work).or_else(|_| self.record_of(&key, &plain));
+        let asked = self.record_of(&key, work);
+        let plain = records::Job { class: None, qos: None, ..asked.clone() };
+        let routed = self.route_unit(asked, work.terms.queue.as_ref());
+        let job = routed.or_else(|_| self.route_unit(plain.clone(), None)).unwrap_or(plain);
+        // A node that was left out gets no other pods, so nothing need be counted there.
         let find = |name: &String| self.find_host(name).filter(|&it| self.nodes[it].runs_jobs());
-        let (Ok(job), Some(hosts)) = (job, names.iter().map(find).collect::<Option<Vec<_>>>())
-        else {
-            tracing::warn!("{}/{} runs, and can be charged to nobody", work.namespace, work.name);
-            return Ok(());
-        };
+        let Some(hosts) = names.iter().map(find).collect::<Option<Vec<_>>>() else { return Ok(()) };
         let place = |host| {
             let running = self.nodes[host].jobs.iter().map(|job| &self.running[job]);
             let taken: BTreeSet<_> =
@@ -228,6 +241,8 @@ impl Scheduler {
         let adoption =
             Adoption { job, request, nodes: nodes.clone(), started: now, evicted: false };
         self.engine.adopt(adoption).expect("its submission named the same resources");
+        // Or a pod could run for ever, by being resized into one job after another.
+        self.watch_time_limit(job, work.started_ms.map_or(now, Time::from_millis), &stored.job);
         self.store_unit(&key, stored)?;
         (self.pods.unit(&key).life, self.pods.unit(&key).ports) = (life, work.ports.clone());
         self.start(job, &nodes, memory.unwrap_or(0))
@@ -287,9 +302,8 @@ impl Scheduler {
             self.pods.order(&key, Order::Start(self.booking(job)));
             let parts = &mut self.running.get_mut(&job).expect("it runs").parts;
             parts.iter_mut().for_each(|it| it.stage = Stage::Started);
-            let stored = &self.load(job)?.submission.job;
-            let (limit, started) = (stored.time_limit_ms, self.clock.now());
-            self.watch_time_limit(job, started, limit);
+            let stored = self.load(job)?.submission.job.clone();
+            self.watch_time_limit(job, self.clock.now(), &stored);
         }
         self.order_stop_of_pods(job);
         Ok(())
@@ -300,8 +314,10 @@ impl Scheduler {
         &mut self,
         job: JobId,
         started: Time,
-        limit_ms: Option<u64>,
+        record: &records::Job,
     ) {
+        let limit_ms =
+            record.time_limit_ms.filter(|_| record.own_time_limit_ms != record.time_limit_ms);
         let end = limit_ms.map(|it| started + Duration::from_millis(it));
         self.timers.extend(end.map(|at| (at, Timer::TimeLimitOfPods(job))));
     }
@@ -316,12 +332,16 @@ impl Scheduler {
         let key = Arc::clone(&self.pods.keys[&job]);
         let stop = match self.running.get(&job).and_then(|it| it.record.stop.as_ref()) {
             _ if self.pods.units[&key].is_overdue => {
-                Stop { cause: "reached its time limit".to_owned(), reclaim_within: None }
+                final_stop("reached its time limit".to_owned())
+            }
+            Some(records::Stop { cause: cause @ StopCause::Cancelled { .. }, .. }) => {
+                final_stop(wording::stop(cause))
             }
             Some(records::Stop { cause, grace_ms }) => Stop {
                 cause: wording::stop(cause),
-                reclaim_within: matches!(cause, StopCause::Evicted { .. })
-                    .then(|| Duration::from_millis(*grace_ms)),
+                within: Duration::from_millis(*grace_ms),
+                is_reclaim: matches!(cause, StopCause::Evicted { .. }),
+                is_final: false,
             },
             None => return,
         };
