@@ -17,7 +17,7 @@ use crate::site::{Site, eventually};
 
 const PODS: usize = 3000;
 const NODES: usize = 100;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 const SIDES: [&str; 3] = ["Apportion", "kube-scheduler", "a bare loop"];
 const BARE_THREADS: usize = 32;
 
@@ -28,8 +28,8 @@ fn mebibytes(pid: u32) -> u64 {
     line.trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10
 }
 
-/// From the first pod that is bound to the last. The one that is bound last is not known, so the end
-/// is looked for among all pods, though only once few are left.
+/// From the first pod's binding until none is left. Only the first and the last are asked after
+/// meanwhile, since a search of all would slow the API server.
 fn time_bindings(cluster: &Cluster) -> Duration {
     let is_bound = |number: usize| {
         let found =
@@ -58,7 +58,8 @@ fn measure(side: &str) -> (u64, u64) {
     cluster.in_parallel(PODS, 8, |api, number| {
         api.call("POST namespaces/bob/pods", merge(pod(&name(number), "1"), scheduler.clone()));
     });
-    let bind = |api: &cluster::Api, number: usize| {
+    let api = cluster.schedulers_api.clone();
+    let bind = |_: &cluster::Api, number: usize| {
         let binding = json!({"metadata": {"name": name(number)}, "target": {"name": format!("node-{}", number % NODES)}});
         api.call(&format!("POST namespaces/bob/pods/{}/binding", name(number)), binding);
     };

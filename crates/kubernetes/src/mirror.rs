@@ -18,11 +18,17 @@ use crate::volumes::Volumes;
 const MOST_REMEMBERED: usize = 1000;
 
 #[derive(Debug, Default)]
+struct Residents {
+    pods: BTreeSet<Uid>,
+    needs: Amounts,
+}
+
+#[derive(Debug, Default)]
 pub(crate) struct Mirror {
     nodes: BTreeMap<String, Node>,
     pods: HashMap<Uid, Pod>,
     /// The pods that have room on each node, whether or not that node is known.
-    residents: HashMap<String, BTreeSet<Uid>>,
+    residents: HashMap<String, Residents>,
     /// Those of them that have aversions.
     averse: BTreeSet<Uid>,
     pub(crate) volumes: Volumes,
@@ -61,10 +67,12 @@ impl Mirror {
         self.averse.remove(uid);
         if let Some(node) = &pod.node
             && let Some(residents) = self.residents.get_mut(node)
-            && residents.remove(uid)
-            && residents.is_empty()
+            && residents.pods.remove(uid)
         {
-            self.residents.remove(node);
+            requests::subtract(&mut residents.needs, &pod.needs);
+            if residents.pods.is_empty() {
+                self.residents.remove(node);
+            }
         }
         Some(pod)
     }
@@ -72,7 +80,9 @@ impl Mirror {
     pub(crate) fn add_pod(&mut self, pod: Pod) {
         let uid = &pod.reference.uid;
         if let Some(node) = pod.node.as_ref().filter(|_| pod.is_placed()) {
-            self.residents.entry(node.clone()).or_default().insert(Arc::clone(uid));
+            let residents = self.residents.entry(node.clone()).or_default();
+            residents.pods.insert(Arc::clone(uid));
+            requests::add(&mut residents.needs, &pod.needs);
             self.averse.extend((!pod.aversions.is_empty()).then(|| Arc::clone(uid)));
         }
         self.pods.insert(Arc::clone(uid), pod);
@@ -87,7 +97,17 @@ impl Mirror {
     }
 
     pub(crate) fn residents(&self, node: &str) -> impl Iterator<Item = &Pod> {
-        self.residents.get(node).into_iter().flatten().map(|uid| &self.pods[uid])
+        self.residents.get(node).into_iter().flat_map(|it| &it.pods).map(|uid| &self.pods[uid])
+    }
+
+    pub(crate) fn has_room_for(&self, node: &Node, pod: &Pod) -> bool {
+        let used = |name: &str| {
+            self.residents.get(&node.name).map_or(0, |it| requests::amount(&it.needs, name))
+        };
+        let fits = |(name, &need): (&String, &u64)| {
+            need.saturating_add(used(name)) <= requests::amount(&node.allocatable, name)
+        };
+        pod.needs.iter().all(fits)
     }
 
     /// What a node has beside those of its pods that `count`.

@@ -92,6 +92,14 @@ impl Pod {
         }
     }
 
+    pub(crate) fn has_same_room_as(&self, former: &Self) -> bool {
+        let is_admitted = |pod: &Self| pod.own.as_ref().is_some_and(|it| it.admitted.is_some());
+        self.is_placed()
+            && former.is_placed()
+            && (&self.node, &self.needs, self.is_leaving, is_admitted(self))
+                == (&former.node, &former.needs, former.is_leaving, is_admitted(former))
+    }
+
     pub(crate) fn own(&self) -> &Own {
         self.own.as_ref().expect("only pods of ours are in units")
     }

@@ -16,6 +16,10 @@ pub(crate) fn add(total: &mut Amounts, more: &Amounts) {
     combine(total, more, u64::saturating_add);
 }
 
+pub(crate) fn subtract(total: &mut Amounts, part: &Amounts) {
+    combine(total, part, u64::saturating_sub);
+}
+
 pub(crate) fn raise(most: &mut Amounts, other: &Amounts) {
     combine(most, other, u64::max);
 }

@@ -15,7 +15,6 @@ use ureq::tls::TlsConfig;
 
 use crate::site::{Ran, Site, eventually, run};
 
-/// An administrator's client.
 #[derive(Clone)]
 pub(crate) struct Api {
     url: String,
@@ -57,7 +56,10 @@ impl Api {
 }
 
 pub(crate) struct Cluster {
+    /// As an administrator.
     pub(crate) api: Api,
+    /// With the rights that are shipped.
+    pub(crate) schedulers_api: Api,
     /// Of the API server, of etcd, and of etcd's peers.
     ports: [u16; 3],
     programs: BTreeMap<&'static str, Child>,
@@ -102,7 +104,8 @@ impl Cluster {
             (format!("https://127.0.0.1:{}", ports[0]), uuid::Uuid::new_v4().to_string());
         let api = Api { url, token, agent: config.build().into() };
         let folder = tempfile::tempdir().unwrap();
-        let mut cluster = Self { api, ports, programs: BTreeMap::new(), folder };
+        let mut cluster =
+            Self { schedulers_api: api.clone(), api, ports, programs: BTreeMap::new(), folder };
         fs::write(
             cluster.path("tokens"),
             format!("{},admin,admin,system:masters", cluster.api.token),
@@ -126,6 +129,7 @@ impl Cluster {
         let manifests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../deploy/kubernetes");
         cluster.kubectl(&format!("apply -f {}", manifests.display())).ok();
         let token = cluster.kubectl("create token apportion -n apportion").ok();
+        cluster.schedulers_api.token = token.trim().to_owned();
         cluster.write_kubeconfig("apportion", token.trim());
         cluster
     }

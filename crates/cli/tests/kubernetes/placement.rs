@@ -154,6 +154,11 @@ fn a_pod_that_is_malformed_impossible_or_refused_blocks_nobody() {
     );
     cluster.api.call(&format!("{admission}ies"), json!({"metadata": metadata, "spec": policy}));
     cluster.api.call(&format!("{admission}ybindings"), json!({"metadata": metadata, "spec": {"policyName": "deny", "validationActions": ["Deny"]}}));
+    eventually("the API server had taken that up", || {
+        let binding = json!({"metadata": {"name": "denied"}, "target": {"name": "one"}});
+        let answer = cluster.api.attempt("POST namespaces/bob/pods/denied/binding", &binding);
+        answer.is_err_and(|it| it.contains("not this one"))
+    });
     let site = cluster.site("");
     let label =
         |key: &str, value: &str| labelled(pod("", "4"), json!({format!("apportion/{key}"): value}));

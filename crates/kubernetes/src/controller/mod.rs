@@ -112,6 +112,10 @@ impl Controller {
         let former = self.mirror.remove_pod(&uid);
         if let Some(former) = &former {
             pod.succeed(former);
+            // As most are: that it is bound, or how its containers do.
+            if !is_gone && pod.has_same_room_as(former) {
+                return self.mirror.add_pod(pod);
+            }
             if let Some(unit) = self.stir(former) {
                 unit.members.remove(&uid);
             }

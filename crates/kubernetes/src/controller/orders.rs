@@ -158,16 +158,16 @@ impl Controller {
     fn place(&mut self, uid: &Uid, booking: &Booking) -> Option<String> {
         let pod = self.mirror.pod(uid)?;
         let objection = self.mirror.judge(pod).ok()?;
-        let is_fellow = |other: &&Pod| other.own.as_ref().is_some_and(|it| it.key == pod.own().key);
+        let placed = self.members(&self.units[&pod.own().key]).filter(|it| it.is_placed());
+        let mut fellows = placed.into_group_map_by(|it| it.node.as_ref());
         let nodes = booking.nodes.iter().filter_map(|it| self.mirror.node(it));
-        let nodes = nodes
-            .map(|node| (node, self.mirror.residents(&node.name).filter(is_fellow).collect_vec()));
+        let nodes = nodes.map(|node| (node, fellows.remove(&Some(&node.name)).unwrap_or_default()));
         let (node, _) = nodes.sorted_by_key(|it| it.1.len()).find(|(node, fellows)| {
             let together = requests::sum(fellows.iter().chain([&pod]).map(|it| &it.needs));
             node.closure.is_none()
                 && objection(node).is_none()
                 && requests::covers(&booking.part, &together)
-                && requests::covers(&self.mirror.room(node, |_| true), &pod.needs)
+                && self.mirror.has_room_for(node, pod)
         })?;
         let name = node.name.clone();
         drop(objection);
