@@ -190,7 +190,7 @@ async fn call_step(
         }
         (None, Some(size), None) => StepCall::Resize(size),
         (None, None, Some(number)) => StepCall::Signal(number),
-_ => return Err(Problem::refused("give one of input, resize and signal")),
+        _ => return Err(Problem::refused("give one of input, resize and signal")),
     };
     Step::find(session.0, job, &name).await?.call(call).await?;
     Ok(Json(Done { done: "passed on".to_owned() }))

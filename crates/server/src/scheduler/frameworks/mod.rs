@@ -1,5 +1,6 @@
 //! Frameworks: their connections and their calls. Each is an app of its user, and its tasks are jobs.
 
+mod bids;
 mod offers;
 mod tasks;
 

@@ -1,10 +1,7 @@
 //! Offers. To the engine a framework's demand is waiting jobs of one CPU each, which are stored
 //! nowhere: its units. Those that start on one node are an offer, so offers come in fair order.
 //!
-//! Nobody knows how much a framework wants, so it asks for a node's worth more, or as much again as
-//! it has. Only one that took its last offer may reclaim, or an idle one would evict for nothing.
-//!
-//! Nor does anybody know how much memory it wants. So a unit is booked very little, and an offer adds
+//! Nobody knows how much memory a framework wants. So a unit is booked very little, and an offer adds
 //! what is spare on its node, which is not booked: the offer is rescinded if other work takes it.
 
 use std::collections::BTreeMap;
@@ -13,13 +10,12 @@ use std::time::Duration;
 
 use apportion_api::FIRST_UNIT;
 use apportion_engine::{
-    Effect, JobId, JobRange, MILLICPUS_PER_CPU, NodeId, Outcome, Part, Submission, Time, names,
+    Effect, JobId, JobRange, MILLICPUS_PER_CPU, NodeId, Outcome, Part, Time, names,
 };
-use apportion_store::records;
 use itertools::Itertools;
 
+use super::bids::Terms;
 use super::{Framework, Frameworks, random_id};
-use crate::convert;
 use crate::framework::{Notice, Offer, Room};
 use crate::scheduler::Scheduler;
 
@@ -33,16 +29,15 @@ const REST: Duration = Duration::from_secs(5);
 /// Part of a node is refused no longer, since more of it may come free.
 const LONGEST_PART_REFUSAL: Duration = Duration::from_secs(60);
 /// The least that Mesos offers.
-const UNIT_MEMORY: u64 = 32 << 20;
+pub(super) const UNIT_MEMORY: u64 = 32 << 20;
 /// Long enough to reclaim in, by default. After it, what is free is offered again.
 const WAIT_FOR_MEMORY: Duration = Duration::from_secs(5 * 60);
-const NEVER_RECLAIM: Duration = Duration::from_millis(convert::LONGEST_MS);
 
 #[derive(Debug, Default)]
 pub(super) struct Units {
-    count: u64,
+    pub(super) count: u64,
     /// By the first of each run that has units still to start: its framework, and how many.
-    waiting: BTreeMap<JobId, (String, u32)>,
+    pub(super) waiting: BTreeMap<JobId, (String, u32)>,
     /// Those that have started, and are in no offer yet.
     fresh: Vec<(String, JobId, Part)>,
     evicted: Vec<JobId>,
@@ -51,35 +46,25 @@ pub(super) struct Units {
 /// What a framework wants, and has been offered.
 #[derive(Debug, Default)]
 pub(super) struct Appetite {
-    is_suppressed: bool,
+    pub(super) is_suppressed: bool,
     /// Since when it has taken what it was offered.
-    eager_since: Option<Time>,
+    pub(super) eager_since: Option<Time>,
     /// It has said that it has new work, and has answered no offer since.
     has_revived: bool,
     /// It then declined CPUs that came with little memory, so until then its units ask for their part of it.
-    wants_memory_until: Time,
-    rests_until: Time,
+    pub(super) wants_memory_until: Time,
+    pub(super) rests_until: Time,
     /// Until when it wants nothing of each node.
-    refusals: BTreeMap<String, Time>,
+    pub(super) refusals: BTreeMap<String, Time>,
     /// Its units that wait, and on what terms.
-    bids: (Vec<JobRange>, Option<Terms>),
-    offers: BTreeMap<String, Lease>,
-}
-
-#[derive(Debug, PartialEq)]
-struct Terms {
-    /// Units without a GPU and with one, those that are offered included.
-    counts: [u32; 2],
-    eager_since: Option<Time>,
-    wants_memory: bool,
-    refused: Vec<String>,
-    offers: Vec<String>,
+    pub(super) bids: (Vec<JobRange>, Option<Terms>),
+    pub(super) offers: BTreeMap<String, Lease>,
 }
 
 #[derive(Debug)]
-struct Lease {
+pub(super) struct Lease {
     node: NodeId,
-    units: Vec<(JobId, Part)>,
+    pub(super) units: Vec<(JobId, Part)>,
     spare_memory: u64,
     made: Time,
 }
@@ -97,7 +82,7 @@ impl Units {
     }
 
     /// Returns their framework.
-    fn count_off(&mut self, unit: JobId, count: u32) -> Option<String> {
+    pub(super) fn count_off(&mut self, unit: JobId, count: u32) -> Option<String> {
         let (&first, (framework, left)) = self.waiting.range_mut(..=unit).next_back()?;
         *left -= count;
         let framework = framework.clone();
@@ -271,16 +256,6 @@ impl Scheduler {
         self.retract_bids(id);
     }
 
-    /// Units that have claimed room stay, since others are already being evicted for them.
-    fn retract_bids(&mut self, id: &str) {
-        for units in std::mem::take(&mut self.frameworks.get(id).appetite.bids).0 {
-            match self.engine.retract(self.clock.now(), units) {
-                0 => {}
-                count => drop(self.frameworks.units.count_off(units.first, count)),
-            }
-        }
-    }
-
     fn is_open(&self, node: NodeId) -> bool {
         self.nodes.by_id.get(&node).is_some_and(|&key| self.nodes[key].is_open)
     }
@@ -307,82 +282,6 @@ impl Scheduler {
         self.bid(id);
         // That also finds new nodes, and the ends of its refusals.
         self.frameworks.wake_at(now + SHORT_LEASE / 4);
-    }
-
-    fn terms(&mut self, id: &str) -> Terms {
-        let now = self.clock.now();
-        self.frameworks.get(id).appetite.refusals.retain(|_, until| *until > now);
-        let framework = &self.frameworks.by_id[id];
-        let running = || framework.tasks.values().filter_map(|it| self.running.get(&it.job));
-        let held = [
-            running().map(|it| it.millicpus).sum::<u64>() / MILLICPUS_PER_CPU,
-            running().map(|it| it.record.nodes[0].1.len() as u64).sum(),
-        ];
-        let largest = self.engine.largest_node();
-        let largest = [
-            largest[names::CPU] / MILLICPUS_PER_CPU,
-            largest[names::GPU] * u64::from(framework.record.wants_gpus),
-        ];
-        let Appetite { is_suppressed, eager_since, rests_until, ref refusals, ref offers, .. } =
-            framework.appetite;
-        let count = |kind: usize| match eager_since {
-            _ if is_suppressed || rests_until > now || largest[kind] == 0 => 0,
-            Some(_) => largest[kind].max(held[kind]) as u32,
-            None => largest[kind] as u32,
-        };
-        Terms {
-            counts: [0, 1].map(count),
-            eager_since,
-            wants_memory: framework.appetite.wants_memory_until > now,
-            refused: refusals.keys().cloned().collect(),
-            offers: offers.keys().cloned().collect(),
-        }
-    }
-
-    fn bid(&mut self, id: &str) {
-        let (terms, now) = (self.terms(id), self.clock.now());
-        let (runs, former) = &self.frameworks.by_id[id].appetite.bids;
-        let is_spent = runs.iter().any(|it| !self.frameworks.units.waiting.contains_key(&it.first));
-        if former.as_ref() == Some(&terms) && !is_spent {
-            return;
-        }
-        self.retract_bids(id);
-        let (framework, mut runs) = (&self.frameworks.by_id[id], Vec::new());
-        let claimed: u32 =
-            self.frameworks.units.waiting.values().filter(|it| it.0 == id).map(|it| it.1).sum();
-        let offered = framework
-            .appetite
-            .offers
-            .values()
-            .flat_map(|it| &it.units)
-            .counts_by(|it| it.1.gpus.len());
-        for (gpus, count) in terms.counts.into_iter().enumerate() {
-            let count =
-                count.saturating_sub(claimed + offered.get(&gpus).map_or(0, |&it| it as u32));
-            if count == 0 {
-                continue;
-            }
-            let job = records::Job {
-                gpus: gpus as u64,
-                memory: (!terms.wants_memory).then_some(UNIT_MEMORY),
-                except_nodes: terms.refused.iter().cloned().collect(),
-                ..framework.record.model.clone()
-            };
-            let mut request = convert::request(&job);
-            request.constraint.0.extend(self.nodes.barriers(framework.record.uid).0);
-            let units = JobRange { first: JobId(FIRST_UNIT + self.frameworks.units.count), count };
-            let since = terms.eager_since.unwrap_or(now + NEVER_RECLAIM);
-            if self
-                .engine
-                .submit(now, &Submission::new(units, convert::owner(&job), request, since))
-                .is_ok()
-            {
-                self.frameworks.units.count += u64::from(count);
-                self.frameworks.units.waiting.insert(units.first, (id.to_owned(), count));
-                runs.push(units);
-            }
-        }
-        self.frameworks.get(id).appetite.bids = (runs, Some(terms));
     }
 
     /// Gives up those of the offers that stand. Unless all do, and are of one node, none can be used.

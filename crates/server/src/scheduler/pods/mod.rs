@@ -1,7 +1,9 @@
 //! Kubernetes: the link to its back end, and the orders that go there. Units of pods are jobs.
 
 mod hosts;
+mod orders;
 mod units;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
