@@ -82,7 +82,9 @@ impl Pod {
     /// A watch can be behind what has been done to a pod. And one that has room keeps the terms on
     /// which it got that, whatever becomes of its labels and its owner.
     pub(crate) fn succeed(&mut self, former: &Self) {
-        self.node = self.node.take().or_else(|| former.node.clone());
+        // No binding lands once it has been deleted, though a finalizer may keep it for good.
+        let may_be_bound = former.is_bound || !self.is_leaving;
+        self.node = self.node.take().or_else(|| former.node.clone().filter(|_| may_be_bound));
         self.is_bound |= former.is_bound;
         self.is_leaving |= former.is_leaving;
         if let (Some(own), Some(former), true) = (&mut self.own, &former.own, former.node.is_some())

@@ -45,6 +45,51 @@ fn a_crash_of_the_scheduler_or_the_api_server_in_a_burst_leaves_each_pod_bound_o
 }
 
 #[test]
+fn a_binding_that_hangs_gives_way_to_anothers_or_to_a_deletion() {
+    let cluster = Cluster::start();
+    cluster.add_node("small", 2, json!({}));
+    cluster.add_node("large", 8, json!({}));
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let hook = json!({
+        "name": "down.example.org",
+        "clientConfig": {"url": format!("https://{closed}")},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/binding"]}],
+        "matchConditions": [{"name": "ours", "expression": "request.userInfo.username != 'admin'"}],
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    });
+    let hooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+    cluster
+        .api
+        .call(&format!("POST {hooks}"), json!({"metadata": {"name": "down"}, "webhooks": [hook]}));
+    let (binding, line) = (
+        json!({"metadata": {"name": "taken"}, "target": {"name": "large"}}),
+        "POST namespaces/bob/pods/taken/binding",
+    );
+    eventually("the API server had taken that up", || {
+        cluster
+            .schedulers_api
+            .attempt(line, &binding)
+            .is_err_and(|it| it.contains("down.example.org"))
+    });
+    let site = cluster.site("");
+    for (name, job) in ["taken", "deleted", "patient"].into_iter().zip(1..) {
+        cluster.add_pod(
+            "bob",
+            merge(pod(name, "500m"), json!({"metadata": {"finalizers": ["example.org/keep"]}})),
+        );
+        site.await_state(job, "running");
+        assert_eq!(site.job(job)["nodes"], json!(["small"]));
+    }
+    cluster.api.call(line, binding);
+    cluster.delete_pod("bob/deleted");
+    site.await_state(2, "cancelled");
+    cluster.api.call(&format!("DELETE {hooks}/down"), Value::Null);
+    cluster.await_counts("/spec/nodeName", json!({"small": 1, "large": 1}));
+    cluster.await_agreement(&site);
+}
+
+#[test]
 fn one_replica_leads_and_another_takes_over() {
     let (cluster, database) = (Cluster::start(), Postgres::start());
     cluster.add_node("one", 4, json!({}));

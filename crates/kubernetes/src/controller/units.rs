@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::orders::own_stop;
-use crate::node::MOST_GPUS;
 use apportion_engine::{Amounts, names};
 use apportion_notation::explain::counted;
 use apportion_server::pods::{Booking, End, Hosts, News, Report, Terms, Ticket, Work};
@@ -13,7 +11,9 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
+use super::orders::own_stop;
 use super::{Controller, Timer};
+use crate::node::MOST_GPUS;
 use crate::pod::{Key, Pod, Uid};
 use crate::{layout, requests};
 
