@@ -62,6 +62,16 @@ fn pods_are_controlled_and_accounted_as_jobs_and_the_scheduler_can_do_little_els
     cluster.await_counts("/status/phase", json!({"Running": 2}));
     site.run(&format!("logs {failing}")).refused("kubectl logs");
     site.run(&format!("exec {failing} -- true")).refused("kubectl exec");
+    let api = site.api("");
+    for (page, shown) in [
+        ("/", "bob"),
+        ("/shares", "bob"),
+        ("/jobs", "failing"),
+        ("/nodes/one", "bob"),
+        ("/jobs/1", "kubectl logs"),
+    ] {
+        assert!(api.text(page).contains(shown), "{page}");
+    }
     site.run(&format!("hold {held}")).ok();
     site.run(&format!("cancel {unwanted} {cancelled}")).ok();
     cluster.end_pod("bob/failing", 3);
