@@ -23,9 +23,7 @@ const BARE_THREADS: usize = 32;
 
 /// The most that it has had.
 fn mebibytes(pid: u32) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|it| it.strip_prefix("VmHWM:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10
+    site::memory_of(pid, "VmHWM:") >> 20
 }
 
 /// From the first pod's binding until none is left. Only the first and the last are asked after

@@ -80,8 +80,7 @@ fn request(
         }
         Verb::Explain { text, version } => {
             let condition = json!({"type": SCHEDULED, "status": "False", "reason": "Unschedulable", "message": text, "lastTransitionTime": now});
-            let body = json!({"metadata": {"uid": &**uid, "resourceVersion": version}, "status": {"conditions": [condition]}});
-            pods.patch_subresource("status", name, &PatchParams::default(), &Patch::Strategic(body))
+            set_condition(pod, condition, Some(version))
         }
         Verb::Remark { reason, text } => {
             let body = json!({
@@ -100,10 +99,13 @@ fn request(
     }
 }
 
-fn mark_stopped(
+fn set_condition(
     Reference { namespace, name, uid }: &Reference,
+    condition: Value,
+    version: Option<&str>,
 ) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
-    let body = json!({"metadata": {"uid": &**uid}, "status": {"conditions": [{"type": STOPPED, "status": "True"}]}});
+    let mut body = json!({"metadata": {"uid": &**uid}, "status": {"conditions": [condition]}});
+    version.into_iter().for_each(|it| body["metadata"]["resourceVersion"] = it.into());
     let pods = Request::new(core::Pod::url_path(&(), Some(namespace)));
     pods.patch_subresource("status", name, &PatchParams::default(), &Patch::Strategic(body))
 }
@@ -111,9 +113,8 @@ fn mark_stopped(
 pub(crate) async fn make(client: Client, call: Call) -> (Call, Outcome) {
     let send = async {
         if let Verb::Evict { stop: Stop { is_final: true, .. }, was_refused: false } = call.verb {
-            client
-                .request_text(mark_stopped(&call.pod).map_err(kube::Error::BuildRequest)?)
-                .await?;
+            let mark = set_condition(&call.pod, json!({"type": STOPPED, "status": "True"}), None);
+            client.request_text(mark.map_err(kube::Error::BuildRequest)?).await?;
         }
         client.request_text(request(&call).map_err(kube::Error::BuildRequest)?).await
     };

@@ -39,6 +39,13 @@ pub(crate) fn is_alive(pid: i32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
+/// In bytes, from the line of its status that starts so.
+pub(crate) fn memory_of(pid: u32, line: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let figure = status.lines().find_map(|it| it.strip_prefix(line)).unwrap();
+    figure.trim_end_matches("kB").trim().parse::<u64>().unwrap() * 1024
+}
+
 pub(crate) fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid as i32), signal).unwrap();
 }
@@ -187,9 +194,7 @@ impl Site {
     }
 
     pub(crate) fn resident_bytes(&self, name: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid(name))).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-        line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * 1024
+        memory_of(self.pid(name), "VmRSS:")
     }
 
     /// Ends the daemons without ending their jobs, for a site that has no real ones.

@@ -124,9 +124,9 @@ impl Scheduler {
             self.close_hosts();
             self.pods.round = None;
         }
-        let (now, began) = (self.clock.now(), Instant::now());
+        let now = self.clock.now();
         let Some((_, mut last)) = self.pods.round.take_if(|it| it.0 <= now) else { return Ok(()) };
-        let mut any_waits = !last.is_empty();
+        let (began, mut any_waits) = (Instant::now(), !last.is_empty());
         loop {
             let rest = (std::ops::Bound::Excluded(&last), std::ops::Bound::Unbounded);
             let mut rest = self.pods.units.range::<Arc<str>, _>(rest);
