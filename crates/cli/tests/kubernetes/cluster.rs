@@ -113,14 +113,7 @@ impl Cluster {
         .unwrap();
         run(Command::new("openssl").args(["genrsa", "-out"]).arg(cluster.path("accounts.key")))
             .ok();
-        let [own, peers] = [ports[1], ports[2]].map(|port| format!("http://127.0.0.1:{port}"));
-        cluster.launch(
-            "etcd",
-            &format!(
-                "--data-dir etcd --listen-client-urls {own} --advertise-client-urls {own} --listen-peer-urls {peers}
-                 --initial-advertise-peer-urls {peers} --initial-cluster default={peers}"
-            ),
-        );
+        cluster.start_etcd();
         cluster.start_api_server();
         cluster.write_kubeconfig("admin", &cluster.api.token);
         for name in ["bob", "jane"] {
@@ -132,6 +125,29 @@ impl Cluster {
         cluster.schedulers_api.token = token.trim().to_owned();
         cluster.write_kubeconfig("apportion", token.trim());
         cluster
+    }
+
+    fn start_etcd(&mut self) {
+        let [own, peers] =
+            [self.ports[1], self.ports[2]].map(|port| format!("http://127.0.0.1:{port}"));
+        self.launch(
+            "etcd",
+            &format!(
+                "--data-dir etcd --listen-client-urls {own} --advertise-client-urls {own} --listen-peer-urls {peers}
+                 --initial-advertise-peer-urls {peers} --initial-cluster default={peers}"
+            ),
+        );
+    }
+
+    /// Has etcd forget its past and restart, so that no watch can go on from where it was.
+    pub(crate) fn expire_watches(&mut self) {
+        let made =
+            self.api.call("POST namespaces", json!({"metadata": {"generateName": "later-"}}));
+        let revision = made["metadata"]["resourceVersion"].as_str().unwrap();
+        let endpoint = format!("--endpoints=127.0.0.1:{}", self.ports[1]);
+        run(Command::new("etcdctl").args([&endpoint, "compact", "--physical", revision])).ok();
+        self.kill("etcd");
+        self.start_etcd();
     }
 
     pub(crate) fn start_api_server(&mut self) {

@@ -90,6 +90,24 @@ fn a_binding_that_hangs_gives_way_to_anothers_or_to_a_deletion() {
 }
 
 #[test]
+fn watches_that_cannot_go_on_are_begun_again() {
+    let mut cluster = Cluster::start();
+    cluster.add_node("one", 2, json!({}));
+    let site = cluster.site("");
+    cluster.add_pod("bob", pod("before", "1"));
+    cluster.await_node_of("bob/before");
+    cluster.expire_watches();
+    // The API server says that the watch has expired or, if asked sooner, that it is reloading.
+    site.await_log("cannot watch");
+    eventually("the API server took writes", || {
+        cluster.api.attempt("POST namespaces/jane/pods", &pod("after", "1")).is_ok()
+    });
+    cluster.await_node_of("jane/after");
+    cluster.await_agreement(&site);
+    assert_eq!(site.jobs("--all").len(), 2);
+}
+
+#[test]
 fn one_replica_leads_and_another_takes_over() {
     let (cluster, database) = (Cluster::start(), Postgres::start());
     cluster.add_node("one", 4, json!({}));

@@ -1,12 +1,14 @@
 //! Pods as jobs on the command line, and `submit --image`.
 
-use serde_json::json;
+use std::process::Command;
+
+use serde_json::{Value, json};
 
 use crate::NAMESPACE;
 use crate::cluster::{Cluster, merge, pod};
 use crate::kubelet::Kubelets;
 use crate::pods::{job_of, labelled, text};
-use crate::site::{eventually, run};
+use crate::site::{Site, eventually, run};
 
 #[test]
 fn a_submission_with_an_image_runs_as_a_job_of_kubernetes() {
@@ -46,6 +48,35 @@ fn a_submission_with_an_image_runs_as_a_job_of_kubernetes() {
     submit("--array 1-3 -- true").refused("indexes run from 0");
     submit("--namespace nobody -- true").refused("nobody");
     site.run("submit -- true").refused("needs --image");
+}
+
+#[test]
+fn in_a_pod_the_server_uses_its_account() {
+    let (cluster, mut site) = (Cluster::start(), Site::new());
+    cluster.add_node("one", 2, json!({}));
+    let config: Value =
+        serde_json::from_slice(&std::fs::read(cluster.path("apportion")).unwrap()).unwrap();
+    site.write("token", text(&config, "/users/0/user/token"));
+    site.write("ca.crt", std::fs::read(cluster.path("apiserver.crt")).unwrap());
+    site.write("namespace", "apportion");
+    let port = text(&config, "/clusters/0/cluster/server").rsplit(':').next().unwrap();
+    // The account's files are where a kubelet would put them, in a mount namespace of its own.
+    let script = r#"mount -t tmpfs none /var/run && mkdir -p /var/run/secrets/kubernetes.io &&
+                    cp -r . /var/run/secrets/kubernetes.io/serviceaccount && exec "$0" server --kubernetes"#;
+    let mut server = Command::new("unshare");
+    server
+        .args(["--map-root-user", "--mount", "sh", "-c", script])
+        .arg(&site.binary)
+        .current_dir(&site.work);
+    server
+        .env_clear()
+        .env("PATH", "/usr/bin:/bin")
+        .env("HOME", &site.work)
+        .env("APPORTION_DIR", &site.state);
+    server.env("KUBERNETES_SERVICE_HOST", "127.0.0.1").env("KUBERNETES_SERVICE_PORT", port);
+    site.start_as("server", server);
+    cluster.add_pod("bob", pod("inside", "1"));
+    assert_eq!(cluster.await_node_of("bob/inside"), "one");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, merge, pod};
-use crate::pods::labelled;
+use crate::pods::{job_of, labelled};
 use crate::site::eventually;
 
 fn with(name: &str, spec: Value) -> Value {
@@ -60,6 +60,15 @@ fn hard_constraints_are_honoured_or_the_pod_waits_and_says_so() {
         cluster.add_pod("bob", pod);
         assert_eq!(cluster.await_node_of(&path), node, "{path}");
     }
+
+    let runtime = json!({"metadata": {"name": "heavy"}, "handler": "heavy", "overhead": {"podFixed": {"cpu": "250m"}}});
+    cluster.api.call("POST /apis/node.k8s.io/v1/runtimeclasses", runtime);
+    let sidecar = json!({"name": "beside", "image": "none", "restartPolicy": "Always", "resources": {"requests": {"cpu": "400m"}}});
+    cluster.add_pod(
+        "bob",
+        with("laden", json!({"runtimeClassName": "heavy", "initContainers": [sidecar]})),
+    );
+    assert_eq!(site.job(job_of(&site, "laden"))["cpus"], 0.75);
 
     let spread =
         json!([{"maxSkew": 1, "topologyKey": "rack", "whenUnsatisfiable": "DoNotSchedule"}]);
