@@ -26,7 +26,8 @@ pub use job::{
     Revision, Warning, claimant_name,
 };
 pub use request::{
-    Action, CycleAction, Failure, Hello, JobFilter, Listing, Request, Response, Role, Voucher,
+    Action, Arrays, CycleAction, Failure, Hello, JobFilter, Listing, Request, Response, Role,
+    Voucher,
 };
 pub use view::{
     AttemptView, Consumption, JobDetail, JobRow, NodeRow, Number, PlanStep, Private, Progress,

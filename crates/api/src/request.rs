@@ -1,5 +1,7 @@
 //! What a client asks, and what the server answers.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use utoipa::ToSchema;
@@ -189,6 +191,8 @@ impl Request {
 pub enum Listing {
     /// Every node.
     Nodes,
+    /// Only the labels of those that run jobs.
+    Labels,
     /// Everyone's history.
     Usage,
     /// Room that is kept for queues.
@@ -221,10 +225,23 @@ pub struct JobFilter {
     pub alive_since_ms: Option<u64>,
     /// Only this job, or this array's tasks.
     pub id: Option<u64>,
-    /// An array is one row, which is listed if any of its tasks would be.
-    pub whole_arrays: bool,
+    /// Which rows an array has.
+    pub arrays: Arrays,
     /// From high ids to low.
     pub newest_first: bool,
+}
+
+/// Which rows an array has in a listing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Arrays {
+    /// One for each task.
+    #[default]
+    Tasks,
+    /// The same, but a task that has yet to start may stand for like ones with the next ids and
+    /// indexes. Its [`JobRow::tasks`] then counts them all.
+    Folded,
+    /// One, which is listed if any of its tasks would be.
+    Whole,
 }
 
 impl JobFilter {
@@ -303,6 +320,8 @@ pub enum Response {
     Token(TokenRow),
     /// The dashboard's address.
     SignIn(String),
+    /// Each label, and whether every node has it.
+    Labels(BTreeMap<String, bool>),
     /// The cluster at a glance.
     Overview(Box<Overview>),
     /// Who has held what.

@@ -4,55 +4,26 @@
 #[path = "../tests/site/mod.rs"]
 mod site;
 mod stand_ins;
+mod timing;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use apportion_api::{Client, Command, NewJob, Request};
-
 use crate::site::cluster::agent;
 use crate::site::{Site, eventually};
 use crate::stand_ins::{CPUS, start_fleet};
+use crate::timing::{cpu_time, job, submit_all};
 
 const AGENTS: u64 = 2000;
 const JOBS: u64 = AGENTS * CPUS;
 const CLIENTS: u64 = 64;
 const IDLE: Duration = Duration::from_secs(20);
 
-/// In seconds.
-fn cpu_time(pid: u32) -> f64 {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/schedstat")).expect("it is alive");
-    stat.split(' ').next().and_then(|it| it.parse::<f64>().ok()).expect("it is a number") / 1e9
-}
-
 fn idle_load(pid: u32) -> f64 {
     let before = cpu_time(pid);
     std::thread::sleep(IDLE);
-    (cpu_time(pid) - before) / IDLE.as_secs_f64() * 100.0
-}
-
-/// Each with an environment of 2 KiB.
-fn submit_singly(site: &Site, program: &str) {
-    let environment = [b"PADDING=", &[b'x'; 2048][..], b"\0"].concat().into();
-    let arguments = vec![program.as_bytes().to_vec().into()];
-    let command =
-        Command { arguments, directory: b"/".to_vec().into(), environment, ..Command::default() };
-    let submit = || {
-        let mut client = Client::connect(&site.state).expect("the server is there");
-        for _ in 0..JOBS.div_ceil(CLIENTS) {
-            let key = uuid::Uuid::now_v7().into_bytes();
-            let job = NewJob {
-                key,
-                millicpus: 1000,
-                nodes: 1,
-                command: command.clone(),
-                ..NewJob::default()
-            };
-            client.call(&Request::Submit(Box::new(job))).expect("it is taken");
-        }
-    };
-    std::thread::scope(|scope| (0..CLIENTS).for_each(|_| drop(scope.spawn(submit))));
+    (cpu_time(pid) - before).div_duration_f64(IDLE) * 100.0
 }
 
 fn main() {
@@ -69,7 +40,7 @@ fn main() {
         println!(
             "{what}: {:.0} jobs a second ({:.0} µs of the server's CPU each)",
             jobs as f64 / seconds,
-            cpu / jobs as f64 * 1e6
+            cpu.as_secs_f64() / jobs as f64 * 1e6
         );
     };
     let resume = || drop(site.run("cycle resume").ok());
@@ -79,7 +50,7 @@ fn main() {
     });
     site.run("wait 1").ok();
     site.run("cycle pause").ok();
-    submit_singly(&site, "sleep");
+    submit_all(&site, JOBS, CLIENTS, |_| job(&["sleep"], 2048));
     rate("separate jobs that wait, filling the cluster", JOBS, &resume);
     let (load, memory) = (idle_load(site.pid("server")), site.resident_bytes("server") >> 20);
     println!("with {JOBS} running: the server has {memory} MiB, and uses {load:.1}% of a core");

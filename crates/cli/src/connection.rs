@@ -1,5 +1,6 @@
 //! Each request to the server, with the answer that it expects.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,6 +42,11 @@ macro_rules! expect {
             _ => bail!("the server's answer does not match the request"),
         }
     };
+}
+
+/// Of the tasks that are folded into a row, or else its own.
+pub(crate) fn last_id(row: &JobRow) -> u64 {
+    row.id + row.tasks.filter(|_| row.index.is_some()).map_or(0, |it| it.total() - 1)
 }
 
 impl Connection {
@@ -91,6 +97,11 @@ impl Connection {
 
     pub(crate) fn nodes(&mut self) -> Result<Vec<NodeStatus>> {
         expect!(self, Request::List(Listing::Nodes), Response::Nodes(rows) => rows)
+    }
+
+    /// Each, and whether every node has it.
+    pub(crate) fn labels(&mut self) -> Result<BTreeMap<String, bool>> {
+        expect!(self, Request::List(Listing::Labels), Response::Labels(labels) => labels)
     }
 
     /// The cluster's public key, and the addresses of its servers.
@@ -172,8 +183,8 @@ impl Connection {
                 read(self, filter, next, &mut rows, &low)?;
                 other.join().expect("a panic ends the process")
             })?;
-            let last = rows.last().map_or(0, |it| it.id);
-            rows.extend(newest.into_iter().rev().skip_while(|it| it.id <= last));
+            let last = rows.last().map_or(0, last_id);
+            rows.extend(newest.into_iter().rev().skip_while(|it| last_id(it) <= last));
         }
         Ok(rows)
     }

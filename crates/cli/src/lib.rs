@@ -41,6 +41,7 @@ struct Cli {
 }
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a server, and an agent for this machine
     #[command(after_help = "Example: apportion up --cpus 16 --policy lab.toml")]

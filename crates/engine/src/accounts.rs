@@ -46,6 +46,18 @@ impl AccountName {
     }
 }
 
+impl Policy {
+    /// Those of an owner's accounts that have terms, the most particular first.
+    pub(crate) fn terms_for<'a>(
+        &'a self,
+        owner: &Owner,
+    ) -> impl Iterator<Item = (AccountName, &'a Terms)> + use<'a> {
+        let has_any = !(self.users.is_empty() && self.tags.is_empty() && owner.queue.is_empty());
+        let accounts = if has_any { owner.accounts() } else { Vec::new() };
+        accounts.into_iter().filter_map(|name| name.terms(self).map(|terms| (name, terms)))
+    }
+}
+
 impl Owner {
     /// The accounts that its jobs count in, the most particular first.
     pub(crate) fn accounts(&self) -> Vec<AccountName> {

@@ -214,8 +214,7 @@ impl Engine {
         added: Added,
     ) -> Result<(), Refusal> {
         let Self { policy, resolved, cluster, .. } = self;
-        for account in owner.accounts() {
-            let Some(terms) = account.terms(policy) else { continue };
+        for (account, terms) in policy.terms_for(owner) {
             let amounts = |limit| policy.amounts(limit, &resolved.capacity_with_every_node);
             let by_factor = self.most_by_factor(&account, &resolved.limits_with_every_node);
             for (per_job, max) in [

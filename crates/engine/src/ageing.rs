@@ -20,6 +20,8 @@ type InLine = (Time, JobId, ShapeId);
 #[derive(Clone, Debug, Default)]
 struct Line {
     submissions: BTreeSet<InLine>,
+    /// The least of those.
+    first: Option<InLine>,
     last_moved: Time,
     arrears: Arrears,
 }
@@ -27,7 +29,7 @@ struct Line {
 impl Line {
     /// When the oldest submission came on offer, and its first id.
     fn front(&self) -> Option<(Time, JobId)> {
-        self.submissions.first().map(|&(ready, first, _)| (ready, first))
+        self.first.map(|(ready, first, _)| (ready, first))
     }
 
     fn oldest(&self) -> Option<(Time, JobId)> {
@@ -48,19 +50,23 @@ impl Ageing {
     pub(crate) fn join(&mut self, user: MemberId, submission: InLine) {
         self.update(user, |line| {
             line.submissions.insert(submission);
+            line.first = Some(line.first.map_or(submission, |first| first.min(submission)));
         });
     }
 
     pub(crate) fn leave(&mut self, user: MemberId, submission: InLine) {
         self.update(user, |line| {
             line.submissions.remove(&submission);
+            if line.first == Some(submission) {
+                line.first = line.submissions.first().copied();
+            }
         });
     }
 
     /// One of a user's jobs has been given room, or has ended. If the oldest is like it, that one
     /// is not being passed over for its size.
     pub(crate) fn note_progress(&mut self, user: MemberId, shape: ShapeId, now: Time) {
-        let first = self.lines.get(&user).and_then(|line| line.submissions.first());
+        let first = self.lines.get(&user).and_then(|line| line.first);
         if first.is_some_and(|first| first.2 == shape) {
             self.update(user, |line| line.last_moved = now);
         }

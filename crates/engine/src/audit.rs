@@ -143,6 +143,7 @@ impl Engine {
         for (&key, &offered) in &groups {
             let (group, shape) = (&self.backlog.groups[&key], &self.shapes[key.shape]);
             assert_eq!(group.offered, offered);
+            assert_eq!(group.batches.values().next(), Some(&self.backlog.first_of(key)));
             let tier = self.verdict(key).0;
             assert!(
                 tier.is_none() || (group.tier.is_some() && group.tier <= tier),

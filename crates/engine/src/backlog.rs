@@ -117,6 +117,8 @@ impl GroupKey {
 #[derive(Clone, Debug)]
 pub(crate) struct Group {
     pub(crate) batches: BTreeMap<JobRank, BatchId>,
+    /// The least of those, which would otherwise be looked up several times for each start.
+    first: (JobRank, BatchId),
     pub(crate) offered: u64,
     /// With none, it is out of the sequence until its gate opens.
     pub(crate) tier: Option<Tier>,
@@ -159,7 +161,7 @@ impl Backlog {
     }
 
     pub(crate) fn first_of(&self, group: GroupKey) -> BatchId {
-        *self.groups[&group].batches.values().next().expect("no group is empty")
+        self.groups[&group].first.1
     }
 
     pub(crate) fn oldest_of(&self, group: GroupKey) -> BatchId {
@@ -203,6 +205,7 @@ impl Engine {
 
         let new_group = || Group {
             batches: BTreeMap::new(),
+            first: (rank, id),
             offered: 0,
             tier: None,
             place: (0, rank.1),
@@ -220,14 +223,22 @@ impl Engine {
         } else {
             return;
         }
-        if group.batches.is_empty() {
+        let first = match before == 0 {
+            true => Some(group.first.min((rank, id))),
+            false if group.first.1 != id => Some(group.first),
+            false => group.batches.first_key_value().map(|(&rank, &id)| (rank, id)),
+        };
+        let Some(first) = first else {
             let place = group.place;
             self.gates.shift(key, group.gate, None);
             self.seat(key, None, place);
             self.backlog.groups.remove(&key);
             return self.update_activity(key.app);
+        };
+        let has_moved = std::mem::replace(&mut group.first, first) != first;
+        if is_new || has_moved || self.tree[key.app].line.is_some() {
+            self.seat(key, tier, self.place_of_group(key));
         }
-        self.seat(key, tier, self.place_of_group(key));
         if is_new {
             self.update_activity(key.app);
             self.regate(key);

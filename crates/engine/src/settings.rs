@@ -257,6 +257,9 @@ impl Engine {
 
     pub(crate) fn enter_app(&mut self, owner: &Owner) -> MemberId {
         self.prepare_queue(&owner.queue);
+        if let Some(app) = self.tree.find_app(owner) {
+            return app;
+        }
         let user = if owner.nice { format!("{}{NICE}", owner.user) } else { owner.user.clone() };
         self.enter(
             queue_steps(&owner.queue).chain([(Role::User, user), (Role::App, owner.app.clone())]),

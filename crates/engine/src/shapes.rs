@@ -149,6 +149,8 @@ pub(crate) struct Shapes {
     by_request: FxHashMap<Request, SmallVec<ShapeId, 2>>,
     waiting: BTreeSet<(Size, ShapeId)>,
     untried: BTreeSet<ShapeId>,
+    /// An untried shape that some node had room for, and in which round.
+    hopeful: Option<(ShapeId, u64)>,
     /// How many shapes insist on each facet.
     insisting: Resources,
 }
@@ -237,6 +239,17 @@ impl Shapes {
                 self.untried.remove(&id);
             }
         }
+    }
+
+    /// An untried shape, unless one is known to have had room in this round.
+    pub(crate) fn untried_in_doubt(&self, round: u64) -> Option<ShapeId> {
+        self.untried.first().copied().filter(|&id| self.hopeful != Some((id, round)))
+    }
+
+    /// Notes in which round some node had room for a shape, or that none has.
+    pub(crate) fn note_trial(&mut self, id: ShapeId, round: Option<u64>) {
+        self.hopeful = round.map(|round| (id, round));
+        self.set_untried(id, round.is_some());
     }
 
     pub(crate) fn any_untried(&self) -> bool {

@@ -1,14 +1,18 @@
 //! The share tree: queues, users and apps, and what each holds.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 use crate::accounts::BadgeId;
 use crate::dues::Due;
 use crate::history::{Fading, Meter};
+use crate::job::Owner;
 use crate::order::OrderBy;
 use crate::policy::{Reclaim, User};
 use crate::resources::{Ceiling, ResourceId, ResourceSet, Resources};
@@ -225,6 +229,8 @@ impl Member {
 #[derive(Clone, Debug)]
 pub(crate) struct Tree {
     pub(crate) members: Table<MemberId, Member>,
+    /// So that a submission finds its app without a walk from the root.
+    apps: HashTable<MemberId>,
     pub(crate) scale: Scale,
     /// How many members hold or want something.
     pub(crate) active_members: usize,
@@ -235,7 +241,13 @@ impl Default for Tree {
     fn default() -> Self {
         let mut members = Table::default();
         members.insert(Member::new((Role::Queue, String::new()), None, "".into(), false));
-        Self { members, scale: Scale::default(), active_members: 0, turns: 0 }
+        Self {
+            members,
+            apps: HashTable::new(),
+            scale: Scale::default(),
+            active_members: 0,
+            turns: 0,
+        }
     }
 }
 
@@ -263,7 +275,8 @@ impl Tree {
 
     /// From the top down to `member`, the root left out.
     pub(crate) fn lineage(&self, member: MemberId) -> Lineage {
-        let mut lineage: Lineage = self.ancestors(member).filter(|&it| it != ROOT).collect();
+        let mut lineage = Lineage::new();
+        self.ancestors(member).take_while(|&it| it != ROOT).for_each(|it| lineage.push(it));
         lineage.reverse();
         lineage
     }
@@ -287,8 +300,18 @@ impl Tree {
         };
         let nice = above.nice || (step.0 == Role::User && step.1.ends_with(NICE));
         let child = self.members.insert(Member::new(step.clone(), Some(parent), queue, nice));
+        if step.0 == Role::App {
+            let hash = |&app: &MemberId| FxBuildHasher.hash_one(name_of_app(&self.members, app));
+            self.apps.insert_unique(hash(&child), child, hash);
+        }
         self[parent].children.insert(step, child);
         child
+    }
+
+    pub(crate) fn find_app(&self, owner: &Owner) -> Option<MemberId> {
+        let name: AppName = (&owner.queue, &owner.user, owner.nice, &owner.app);
+        let is_named = |&app: &MemberId| name_of_app(&self.members, app) == name;
+        self.apps.find(FxBuildHasher.hash_one(name), is_named).copied()
     }
 
     pub(crate) fn find_queue(&self, path: &str) -> Option<MemberId> {
@@ -359,11 +382,24 @@ impl Tree {
                 && !child.listed
                 && child.usage < negligible
             {
+                if child.role == Role::App {
+                    let hash = FxBuildHasher.hash_one(name_of_app(&self.members, id));
+                    self.apps.find_entry(hash, |&app| app == id).expect("it was added").remove();
+                }
                 let child = self.members.remove(id);
                 self[member].children.remove(&(child.role, child.name));
             }
         }
     }
+}
+
+/// Its queue, its user, whether it has their nice jobs, and its own name.
+type AppName<'a> = (&'a str, &'a str, bool, &'a str);
+
+fn name_of_app(members: &Table<MemberId, Member>, app: MemberId) -> AppName<'_> {
+    let app = &members[app];
+    let user = &members[app.parent.expect("an app has a user")].name;
+    (&app.queue, user.strip_suffix(NICE).unwrap_or(user), app.nice, &app.name)
 }
 
 pub(crate) fn queue_steps(path: &str) -> impl Iterator<Item = Step> {

@@ -3,9 +3,9 @@
 use std::ops::{ControlFlow, RangeInclusive};
 use std::time::{Duration, Instant};
 
-use apportion_api::{Failure, JobFilter, JobRow, State};
-use apportion_store::records::Submission;
-use apportion_store::{Reader, Search, Stage};
+use apportion_api::{Arrays, Failure, JobFilter, JobRow, Progress, State};
+use apportion_store::records::{Course, Submission};
+use apportion_store::{Courses, Reader, Search, Stage};
 use itertools::Either;
 
 use crate::listing::{self, Viewer};
@@ -14,11 +14,11 @@ use crate::scheduler::Fault;
 const MOST_ROWS: u32 = 2000;
 const MOST_WORDS: usize = 10;
 const LONGEST_TEXT: usize = 4200;
-/// How many of an array's tasks are read at once.
+/// How many of an array's tasks are read at once. They are cut at multiples of this, so that tasks
+/// are folded alike in either direction.
 const CHUNK: u64 = 2000;
 /// Few enough to stay in the processor's cache.
 const SUBMISSIONS_AT_ONCE: u32 = 128;
-const BLOCK: u64 = 128;
 /// A page is cut short once it has taken this long, so that no search holds a thread.
 const LONGEST_LOOK: Duration = Duration::from_millis(40);
 
@@ -71,7 +71,7 @@ pub(crate) fn page(
         viewer,
         most,
         began: Instant::now(),
-        block: (0..=0, false),
+        courses: Courses::default(),
         rows: Vec::with_capacity(if filter.id.is_some() { 0 } else { most as usize }),
     };
     loop {
@@ -115,8 +115,7 @@ struct Page<'a> {
     viewer: Viewer,
     most: u32,
     began: Instant,
-    /// The ids that were last asked about, and whether any has started.
-    block: (RangeInclusive<u64>, bool),
+    courses: Courses,
     rows: Vec<JobRow>,
 }
 
@@ -125,23 +124,14 @@ impl Page<'_> {
         self.began.elapsed() > LONGEST_LOOK
     }
 
-    /// A backlog is mostly of jobs that have not, so many are asked about at once.
-    fn may_have_started(&mut self, jobs: &RangeInclusive<u64>) -> Result<bool, Fault> {
-        if !(self.block.0.contains(jobs.start()) && self.block.0.contains(jobs.end())) {
-            let block = jobs.start() / BLOCK * BLOCK..=jobs.end() / BLOCK * BLOCK + BLOCK - 1;
-            self.block = (block.clone(), self.store.any_started(block)?);
-        }
-        Ok(self.block.1)
-    }
-
     fn is_full(&self) -> bool {
         self.rows.len() == self.most as usize
     }
 
     /// Breaks with the id at which the next page starts.
     fn add(&mut self, submission: &Submission, from: u64) -> Result<ControlFlow<u64>, Fault> {
-        let JobFilter { id, whole_arrays, newest_first, .. } = *self.filter;
-        if whole_arrays && submission.is_array() && id.is_none() {
+        let JobFilter { id, arrays, newest_first, .. } = *self.filter;
+        if arrays == Arrays::Whole && submission.is_array() && id.is_none() {
             if self.is_full() {
                 return Ok(ControlFlow::Break(submission.id));
             }
@@ -158,8 +148,8 @@ impl Page<'_> {
             if newest_first { (first, last.min(from)) } else { (first.max(from), last) };
         while first <= last {
             let chunk = match newest_first {
-                true => first.max(last.saturating_sub(CHUNK - 1))..=last,
-                false => first..=last.min(first + CHUNK - 1),
+                true => first.max(last - last % CHUNK)..=last,
+                false => first..=last.min(first - first % CHUNK + CHUNK - 1),
             };
             (first, last) =
                 if newest_first { (first, chunk.start() - 1) } else { (chunk.end() + 1, last) };
@@ -178,21 +168,48 @@ impl Page<'_> {
         submission: &Submission,
         jobs: RangeInclusive<u64>,
     ) -> Result<ControlFlow<u64>, Fault> {
-        let is_untouched =
-            submission.counts == Default::default() && !self.may_have_started(&jobs)?;
-        let course =
-            if is_untouched { Default::default() } else { self.store.course(jobs.clone())? };
-        let states = &self.filter.states;
-        let jobs =
-            if self.filter.newest_first { Either::Left(jobs.rev()) } else { Either::Right(jobs) };
-        for id in
-            jobs.filter(|&id| states.is_empty() || states.contains(&listing::state(&course, id)))
-        {
-            if self.is_full() {
-                return Ok(ControlFlow::Break(id));
+        let course = self.courses.of(self.store, submission, jobs.clone())?;
+        let JobFilter { ref states, arrays, newest_first, .. } = *self.filter;
+        let runs = match arrays == Arrays::Folded && submission.is_array() {
+            true => Either::Left(self.fold(submission, &course, jobs)?.into_iter()),
+            false => Either::Right(jobs.map(|id| (id, id))),
+        };
+        let runs = if newest_first { Either::Left(runs.rev()) } else { Either::Right(runs) };
+        for (first, last) in runs {
+            if !states.is_empty() && !states.contains(&listing::state(&course, first)) {
+                continue;
             }
-            self.rows.push(listing::row(submission, id, &course, self.viewer));
+            if self.is_full() {
+                return Ok(ControlFlow::Break(if newest_first { last } else { first }));
+            }
+            let mut row = listing::row(submission, first, &course, self.viewer);
+            if first < last {
+                row.tasks = Some(Progress { pending: last - first + 1, ..Progress::default() });
+            }
+            self.rows.push(row);
         }
         Ok(ControlFlow::Continue(()))
+    }
+
+    /// The first and last of each run of tasks that one row can stand for.
+    fn fold(
+        &self,
+        array: &Submission,
+        course: &Course,
+        tasks: RangeInclusive<u64>,
+    ) -> Result<Vec<(u64, u64)>, Fault> {
+        let (held, mut runs) = (self.store.held(array.id)?, Vec::<(u64, u64)>::new());
+        let mut previous = None;
+        for (task, index) in tasks.clone().zip(array.indexes_from(*tasks.start())) {
+            let is_untouched =
+                course.attempts_of(task).is_empty() && course.cancellation_of(task).is_none();
+            let is_held = held.contains((task - array.tasks.start()) as u32);
+            match runs.last_mut() {
+                Some(run) if is_untouched && previous == Some((index, is_held)) => run.1 = task,
+                _ => runs.push((task, task)),
+            }
+            previous = is_untouched.then_some((index + 1, is_held));
+        }
+        Ok(runs)
     }
 }

@@ -1,12 +1,18 @@
-//! Replays each log that is named, under EASY and under the default policy, and compares them.
+//! Replays real logs under EASY and under the default policy, and compares them.
 //!
-//! `cargo bench --bench replay -- LOG...`
+//! `APPORTION_DATA=FOLDER cargo bench --bench replay`, and `-- KTH` for only the logs with that name.
 
-use std::fs::File;
+#[path = "../tests/traces/mod.rs"]
+mod traces;
+
 use std::time::Instant;
 
 use apportion_engine::{OrderBy, Policy};
-use apportion_sim::{Log, Scenario, Source};
+use apportion_sim::Scenario;
+
+/// As the program has it.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// The waits of the median user, of light users, of the mean job and of the longest, in seconds.
 fn replay(name: &str, scenario: &Scenario, policy: &Policy) -> [f64; 4] {
@@ -26,11 +32,15 @@ fn replay(name: &str, scenario: &Scenario, policy: &Policy) -> [f64; 4] {
     waits
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    for path in std::env::args().skip(1).filter(|argument| !argument.starts_with("--")) {
+fn main() {
+    if std::env::var_os("APPORTION_DATA").is_none() {
+        return println!("skipping the real logs: APPORTION_DATA is not set");
+    }
+    let named: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with("--")).collect();
+    let is_wanted = |path: &&str| named.is_empty() || named.iter().any(|it| path.contains(it));
+    for path in traces::ALL.iter().map(|log| log.0).filter(is_wanted) {
         let start = Instant::now();
-        let log = Log::read(Source::open(&path, File::open(&path)?)?, &[])?;
-        let scenario = log.into_scenario(None)?;
+        let scenario = traces::stage(path);
         println!("{path}: read in {:.2?}", start.elapsed());
         let easy = replay("fifo", &scenario, &Policy { order: OrderBy::FIFO, ..Policy::default() });
         let ours = replay("default", &scenario, &Policy::default());
@@ -39,5 +49,4 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "  over EASY's: median user {median:.2}, light users {light:.3}, mean {mean:.2}, longest {longest:.1}"
         );
     }
-    Ok(())
 }

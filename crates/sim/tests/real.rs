@@ -1,24 +1,18 @@
-//! Real logs, which are not in the repository. `APPORTION_DATA` names the folder that has them.
+//! What the policies make of real logs.
 
-use std::fs::File;
-use std::path::PathBuf;
+mod traces;
 
 use apportion_engine::{OrderBy, Policy};
-use apportion_sim::{Log, Scenario, Source, Summary};
+use apportion_sim::Summary;
 
-fn stage(name: &str, columns: &str) -> Scenario {
-    let folder = PathBuf::from(std::env::var_os("APPORTION_DATA").expect("it names the data"));
-    let source = Source::open(name, File::open(folder.join("traces").join(name)).unwrap()).unwrap();
-    let columns: Vec<_> = columns.split_terminator(',').map(str::to_owned).collect();
-    Log::read(source, &columns).unwrap().into_scenario(None).unwrap()
-}
+use crate::traces::stage;
 
 fn fifo() -> Policy {
     Policy { order: OrderBy::FIFO, ..Policy::default() }
 }
 
-fn easy(name: &str, columns: &str) -> Summary {
-    apportion_sim::run(&stage(name, columns), &fifo(), |_| {}).unwrap().summary
+fn easy(name: &str) -> Summary {
+    apportion_sim::run(&stage(name), &fifo(), |_| {}).unwrap().summary
 }
 
 /// The figures are those of pyss, from Gaussier, Glesser, Reis and Trystram (SC'15).
@@ -30,7 +24,7 @@ fn first_come_first_served_gives_the_published_figures_of_easy() {
         ("easy-reference/CTC-SP2.easy.swf.gz", 77_199, 14_272.6, 49.5713, 0.04),
         ("easy-reference/SDSC-BLUE.easy.swf.gz", 232_542, 7690.84, 36.5234, 0.04),
     ] {
-        let it = easy(name, "");
+        let it = easy(name);
         let errors = [it.mean_wait.as_secs_f64() / wait, it.mean_bounded_slowdown / slowdown];
         assert!(it.jobs == jobs && errors.iter().all(|it| (it - 1.0).abs() < tolerance), "{it:?}");
     }
@@ -45,7 +39,7 @@ fn the_default_policy_serves_most_users_far_sooner_than_easy_and_at_a_bounded_co
         "easy-reference/SDSC-BLUE.easy.swf.gz",
         "swf/RICC-2010-2.swf.gz",
     ] {
-        let scenario = stage(name, "");
+        let scenario = stage(name);
         let [easy, ours] = [fifo(), Policy::default()]
             .map(|it| apportion_sim::run(&scenario, &it, |_| {}).unwrap());
         assert!(ours.median_user_wait() * 3 <= easy.median_user_wait(), "{name}");
@@ -60,20 +54,16 @@ fn the_default_policy_serves_most_users_far_sooner_than_easy_and_at_a_bounded_co
 #[test]
 #[ignore = "needs real logs"]
 fn every_job_of_every_log_is_replayed_or_counted() {
-    let xdmod = "jobid,jobidraw,cluster,partition,qos,account,group,gid,user,uid,submit,eligible,\
-                 start,end,elapsed,exitcode,state,nnodes,ncpus,reqcpus,reqmem,reqtres,alloctres,\
-                 timelimit,nodelist,jobname";
-    let openb = "id,millicpus,memory_mib,gpus,,,user,,submit,end,start";
-    for (name, columns, jobs) in [
-        ("swf/CEA-Curie-2011-sample.swf", "", 29_998),
-        ("swf/HPC2N-2002-cut.swf", "", 3170),
-        ("swf/NASA-iPSC-1993-3.1-cln.swf.gz", "", 18_239),
-        ("swf-dialect/CERIT-wagap-2013.swf", "", 17_900),
-        ("sacct/ubccr-all-columns-2110.log", "", 5),
-        ("sacct/xdmod-phillips.log", xdmod, 4285),
-        ("gpu/openb_pod_list_default.csv", openb, 8152),
+    for (name, jobs) in [
+        ("swf/CEA-Curie-2011-sample.swf", 29_998),
+        ("swf/HPC2N-2002-cut.swf", 3170),
+        ("swf/NASA-iPSC-1993-3.1-cln.swf.gz", 18_239),
+        ("swf-dialect/CERIT-wagap-2013.swf", 17_900),
+        ("sacct/ubccr-all-columns-2110.log", 5),
+        ("sacct/xdmod-phillips.log", 4285),
+        ("gpu/openb_pod_list_default.csv", 8152),
     ] {
-        let it = easy(name, columns);
+        let it = easy(name);
         assert_eq!((it.jobs + it.skipped, it.waiting), (jobs, 0), "{name}");
         assert!(it.skipped <= jobs / 8, "{name}: {it:?}");
     }

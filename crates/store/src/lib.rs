@@ -7,6 +7,7 @@
 //! Every query is written once, in SQL that both databases accept. Only `database` tells them apart.
 
 mod copy;
+mod courses;
 mod database;
 mod error;
 mod events;
@@ -27,6 +28,7 @@ mod writer;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use copy::{backup, restore, transfer};
+pub use courses::Courses;
 pub use error::{Error, Result};
 pub use history::Account;
 pub use location::Location;

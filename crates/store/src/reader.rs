@@ -1,5 +1,6 @@
 //! Queries.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use roaring::RoaringBitmap;
@@ -125,9 +126,8 @@ impl Reader {
             select_submissions!("WHERE id >= ?1 ORDER BY id LIMIT ?2")
         } else {
             select_submissions!(
-                "WHERE id IN
-                     (SELECT submission FROM live WHERE submission >= ?1 ORDER BY submission LIMIT ?2)
-                 ORDER BY id"
+                "JOIN live ON live.submission = id
+                 WHERE live.submission >= ?1 ORDER BY live.submission LIMIT ?2"
             )
         };
         self.all(sql, values![start, most], submission)
@@ -159,11 +159,18 @@ impl Reader {
 
     /// The held tasks of a submission, as offsets from its first.
     pub fn held(&self, submission: u64) -> Result<RoaringBitmap> {
-        let sql = "SELECT submission, held FROM live WHERE submission = ?1 AND held IS NOT NULL";
+        Ok(self.held_among(submission..=submission)?.remove(&submission).unwrap_or_default())
+    }
+
+    /// The same, of each of these submissions that has ever had any.
+    pub fn held_among(&self, ids: RangeInclusive<u64>) -> Result<BTreeMap<u64, RoaringBitmap>> {
+        let sql = "SELECT submission, held FROM live
+                   WHERE submission BETWEEN ?1 AND ?2 AND held IS NOT NULL";
         let bitmap = |row: Row| {
-            RoaringBitmap::deserialize_from(row.sealed(1)?).map_err(|error| row.damaged(error))
+            let tasks = RoaringBitmap::deserialize_from(row.sealed(1)?);
+            Ok((row.number(0)?, tasks.map_err(|error| row.damaged(error))?))
         };
-        Ok(self.one(sql, values![submission], bitmap)?.unwrap_or_default())
+        Ok(self.all(sql, values![*ids.start(), *ids.end()], bitmap)?.into_iter().collect())
     }
 
     /// What has happened to these jobs.

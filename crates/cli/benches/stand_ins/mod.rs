@@ -1,5 +1,6 @@
 //! Agents that join and speak over TLS as real ones do, but run nothing.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -14,11 +15,15 @@ use crate::site::Site;
 pub(crate) const CPUS: u64 = 50;
 
 /// A job named `true` ends at once, and any other when it is stopped.
-async fn stand_in(identity: Identity, launches: Arc<AtomicU64>) -> std::io::Result<()> {
+async fn stand_in(identity: &Identity, launches: &AtomicU64) -> std::io::Result<()> {
     let (mut link, _) = identity.route()?.dialler.dial(&identity.servers).await?;
     let capacity = [("cpu".to_owned(), CPUS * 1000), ("memory".to_owned(), 256 << 30)].into();
-    let info =
-        NodeInfo { name: identity.name, capacity, release: "0".to_owned(), ..NodeInfo::default() };
+    let info = NodeInfo {
+        name: identity.name.clone(),
+        capacity,
+        release: "0".to_owned(),
+        ..NodeInfo::default()
+    };
     let arrival = Arrival { info, ..Arrival::default() };
     link.queue(&Hello::from(Role::Agent(Box::new(arrival))))?;
     link.queue(&FromAgent::Inventory(Vec::new()))?;
@@ -52,9 +57,18 @@ async fn stand_in(identity: Identity, launches: Arc<AtomicU64>) -> std::io::Resu
     }
 }
 
+/// It comes back after a restart of its server, with nothing running.
+async fn keep_standing_in(identity: Identity, launches: Arc<AtomicU64>, state: PathBuf) {
+    while state.exists() {
+        let _ = stand_in(&identity, &launches).await;
+        tokio::time::sleep(BEAT_PERIOD / 4).await;
+    }
+}
+
 /// Returns once all have joined.
 pub(crate) fn start_fleet(site: &Site, count: u64, launches: &Arc<AtomicU64>) {
     let (invitation, launches) = (site.invite(&format!("--count {count}")), Arc::clone(launches));
+    let state = site.state.clone();
     std::thread::spawn(move || {
         let words: Vec<_> = invitation.split(' ').collect();
         let token: Token = words[3].parse().expect("it is a token");
@@ -65,9 +79,10 @@ pub(crate) fn start_fleet(site: &Site, count: u64, launches: &Arc<AtomicU64>) {
                 let identity =
                     Identity::enrol(format!("node{number}"), vec![words[1].to_owned()], &token)
                         .await;
-                agents.spawn(stand_in(identity.expect("it may join"), Arc::clone(&launches)));
+                let identity = identity.expect("it may join");
+                agents.spawn(keep_standing_in(identity, Arc::clone(&launches), state.clone()));
             }
-            eprintln!("a stand-in has lost contact: {:?}", agents.join_next().await);
+            agents.join_all().await;
         });
     });
     site.await_node(&format!("node{}", count - 1), "up");

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use apportion_api::overview::Overview;
 use apportion_api::roster::NodeState;
-use apportion_api::{ClientError, JobFilter, State};
+use apportion_api::{Arrays, ClientError, JobFilter, State};
 use apportion_front::shares::{amount, utilization, with_resource};
 use apportion_front::time;
 use apportion_notation::name::printable;
@@ -143,7 +143,7 @@ impl Pane {
             Self::Jobs => {
                 let of = |state| JobFilter {
                     states: vec![state],
-                    whole_arrays: true,
+                    arrays: Arrays::Whole,
                     ..JobFilter::default()
                 };
                 let mut rows = connection.first_jobs(of(State::Running), most)?;

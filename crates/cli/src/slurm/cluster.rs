@@ -14,37 +14,52 @@ const EVERY_NODE: &str = "all";
 /// The account of jobs that are in no queue.
 pub(super) const ROOT: &str = "root";
 
-pub(super) struct Cluster {
-    /// Those that run jobs, with `n9` before `n10`.
-    pub(super) nodes: Vec<NodeStatus>,
-    pub(super) default_partition: String,
+pub(super) struct Partitions {
+    pub(super) default: String,
+    others: Vec<String>,
 }
 
-pub(super) fn amount(node: &NodeStatus, resource: &str) -> u64 {
-    node.capacity.get(resource).map_or(0, |it| it.0 as u64)
+impl Partitions {
+    pub(super) fn read(connection: &mut Connection) -> Result<Self> {
+        let mut labels = connection.labels()?;
+        labels.retain(|label, _| !label.contains('='));
+        let common = labels.iter().find(|(_, is_on_all)| **is_on_all);
+        let default = common.map_or(EVERY_NODE, |(label, _)| label).to_owned();
+        labels.remove(&default);
+        Ok(Self { default, others: labels.into_keys().collect() })
+    }
+
+    /// The default one first.
+    pub(super) fn all(&self) -> impl Iterator<Item = &str> {
+        [&self.default].into_iter().chain(&self.others).map(String::as_str)
+    }
+}
+
+pub(super) struct Cluster {
+    pub(super) nodes: Vec<NodeStatus>,
+    pub(super) partitions: Partitions,
 }
 
 impl Cluster {
     pub(super) fn read(connection: &mut Connection) -> Result<Self> {
-        let mut nodes = connection.nodes()?;
-        nodes.retain(|it| !it.capacity.is_empty());
-        nodes.sort_by_cached_key(|it| apportion_front::node::natural(&it.name));
-        let mut labels =
-            nodes.first().into_iter().flat_map(|it| &it.labels).filter(|it| !it.contains('='));
-        let common = labels.find(|&label| nodes.iter().all(|it| it.labels.contains(label)));
-        Ok(Self { default_partition: common.map_or(EVERY_NODE, |it| it).to_owned(), nodes })
-    }
-
-    /// The default one first.
-    pub(super) fn partitions(&self) -> impl Iterator<Item = &str> {
-        let labels =
-            self.nodes.iter().flat_map(|it| &it.labels).filter(|it| !it.contains('=')).sorted();
-        [&self.default_partition].into_iter().chain(labels).unique().map(String::as_str)
+        Ok(Self { nodes: nodes(connection)?, partitions: Partitions::read(connection)? })
     }
 
     pub(super) fn is_in(&self, node: &NodeStatus, partition: &str) -> bool {
-        partition == self.default_partition || node.labels.contains(partition)
+        partition == self.partitions.default || node.labels.contains(partition)
     }
+}
+
+/// Those that run jobs, with `n9` before `n10`.
+pub(super) fn nodes(connection: &mut Connection) -> Result<Vec<NodeStatus>> {
+    let mut nodes = connection.nodes()?;
+    nodes.retain(|it| !it.capacity.is_empty());
+    nodes.sort_by_cached_key(|it| apportion_front::node::natural(&it.name));
+    Ok(nodes)
+}
+
+pub(super) fn amount(node: &NodeStatus, resource: &str) -> u64 {
+    node.capacity.get(resource).map_or(0, |it| it.0 as u64)
 }
 
 pub(super) fn policy(connection: &mut Connection, orders: Orders) -> Result<Policy> {

@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use super::values::{show_indexes, show_length, show_size, show_time};
 use super::{hosts, values};
+use crate::connection::last_id;
 
 /// Each in full and in short, and which of ours it is. Those with none may be asked for, and never occur.
 pub(super) const STATES: [(&str, &str, Option<State>); 18] = [
@@ -85,7 +86,10 @@ impl Entry<'_> {
         let throttle = self.row.throttle.map(|it| format!("%{it}")).unwrap_or_default();
         match self.waiting {
             [] => self.row.index.map(|it| it.to_string()),
-            all => Some(show_indexes(all.iter().filter_map(|it| it.index)) + &throttle),
+            all => {
+                let run = |it: &JobRow| it.index.map(|first| (first, first + last_id(it) - it.id));
+                Some(show_indexes(all.iter().filter_map(run)) + &throttle)
+            }
         }
     }
 

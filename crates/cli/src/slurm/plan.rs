@@ -1,12 +1,14 @@
 //! A job from the options that `sbatch`, `salloc` and `srun` share.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use apportion_api::{Condition, NewJob};
 use apportion_notation::label;
 use apportion_notation::policy::Orders;
 use itertools::Itertools;
 
-use super::cluster::{self, Cluster};
+use super::cluster::{self, Partitions};
 use super::options::Options;
 use super::rejection::{BAD_DEPENDENCY, rejection};
 use super::sizing::{Layout, node_names, size};
@@ -40,14 +42,14 @@ impl Plan {
         connection: &mut Connection,
         orders: Orders,
     ) -> Result<Self> {
-        let cluster = Cluster::read(connection)?;
+        let partitions = Partitions::read(connection)?;
         let mut job = NewJob {
             key: uuid::Uuid::now_v7().into_bytes(),
             name: options
                 .get("job-name")
                 .filter(|it| !it.trim().is_empty())
                 .map(|it| it.trim().to_owned()),
-            constraint: constraint(options, &cluster)?,
+            constraint: constraint(options, &partitions)?,
             only_nodes: node_names(options, "nodelist")?.into_iter().collect(),
             except_nodes: node_names(options, "exclude")?.into_iter().collect(),
             time_limit_ms: options.read("time", values::time_limit)?.filter(|&it| it > 0),
@@ -55,9 +57,10 @@ impl Plan {
             hold: options.has("hold"),
             ..NewJob::default()
         };
-        if let Some(unknown) =
-            job.only_nodes.iter().find(|&name| cluster.nodes.iter().all(|it| it.name != *name))
-        {
+        let nodes =
+            if job.only_nodes.is_empty() { Vec::new() } else { cluster::nodes(connection)? };
+        let names: BTreeSet<_> = nodes.into_iter().map(|node| node.name).collect();
+        if let Some(unknown) = job.only_nodes.difference(&names).next() {
             let cause = format!("{}there is no node {unknown}", options.place_of("nodelist"));
             return Err(rejection("Invalid node name specified", Some(cause)));
         }
@@ -88,7 +91,7 @@ impl Plan {
             ));
         }
         depend(&mut job, options, connection)?;
-        let layout = size(&mut job, options, &cluster)?;
+        let layout = size(&mut job, options, connection)?;
         for name in [
             "partition",
             "comment",
@@ -109,7 +112,7 @@ impl Plan {
         job.notes.extend(layout.tasks.map(|it| ("ntasks".to_owned(), it.to_string())));
         // Of a range of nodes, the least is always taken.
         options.accept(&["use-min-nodes"]);
-        let partition = options.get("partition").unwrap_or(&cluster.default_partition).to_owned();
+        let partition = options.get("partition").unwrap_or(&partitions.default).to_owned();
         Ok(Self { job, layout, partition })
     }
 }
@@ -128,20 +131,19 @@ pub(super) fn submit(connection: &mut Connection, job: NewJob, command: &str) ->
     }
 }
 
-fn constraint(options: &Options, cluster: &Cluster) -> Result<Option<String>> {
+fn constraint(options: &Options, known: &Partitions) -> Result<Option<String>> {
     let partitions = options
         .get("partition")
         .into_iter()
         .flat_map(|it| it.split(','))
         .filter(|it| !it.is_empty())
         .collect_vec();
-    if let Some(unknown) = partitions.iter().find(|&it| !cluster.partitions().contains(it)) {
+    if let Some(unknown) = partitions.iter().find(|&it| !known.all().contains(it)) {
         let cause =
             format!("{}invalid partition specified: {unknown}", options.place_of("partition"));
         return Err(rejection("Invalid partition name specified", Some(cause)));
     }
-    let partitions =
-        (!partitions.contains(&&*cluster.default_partition)).then(|| partitions.join("|"));
+    let partitions = (!partitions.contains(&&*known.default)).then(|| partitions.join("|"));
     // Slurm reads `a&b|c` from the left and we would not, so that needs its parentheses.
     let features = options.read("constraint", |text| {
         let clauses = text

@@ -3,11 +3,11 @@
 use std::io::Write;
 
 use anyhow::{Result, ensure};
-use apportion_api::{JobRow, State};
+use apportion_api::{Arrays, JobRow, State};
 use apportion_notation::policy::Orders;
 use itertools::Itertools;
 
-use super::cluster::{Cluster, account_of};
+use super::cluster::{Partitions, account_of};
 use super::columns::{Columns, Field, field};
 use super::environment::own_name;
 use super::fields::{self, Entry, time_or};
@@ -156,11 +156,12 @@ fn sacct(options: &Options, _: Orders) -> Result<u8> {
     selection.alive_since =
         start?.or(values::moment("today", false).filter(|_| selection.jobs.is_empty()));
     let (end, has_steps, folds) = (end?, !options.has("allocations"), !options.has("array"));
+    selection.arrays = if folds { Arrays::Folded } else { Arrays::Tasks };
     options.accept(&["allclusters", "local"]);
     options.finish("group json yaml")?;
 
     let mut connection = connect()?;
-    let partition = Cluster::read(&mut connection)?.default_partition;
+    let partition = Partitions::read(&mut connection)?.default;
     let mut rows = selection.rows(&mut connection, &partition)?;
     // A clock that is a little behind the server's must not hide what was just submitted.
     rows.retain(|it| {

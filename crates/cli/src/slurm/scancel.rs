@@ -1,12 +1,11 @@
 //! `scancel`.
 
 use anyhow::{Result, anyhow, ensure};
-use apportion_api::{Action, Audience};
+use apportion_api::{Action, Arrays, Audience};
 use apportion_notation::policy::Orders;
-use itertools::Itertools;
 use signal_hook::consts::SIGKILL;
 
-use super::cluster::Cluster;
+use super::cluster::Partitions;
 use super::environment::own_name;
 use super::options::Options;
 use super::selection::{JobName, Selection};
@@ -61,19 +60,22 @@ fn scancel(options: &Options, _: Orders) -> Result<u8> {
 fn act(mut selection: Selection, signal: Option<(i32, Audience)>) -> Result<()> {
     let mut connection = connect()?;
     let ids: Vec<u64> = if selection.is_plain() {
-        selection.jobs.iter().map(|it| it.resolve(&mut connection)).flatten_ok().try_collect()?
+        selection.resolve(&mut connection)?
     } else {
         // A filter alone means one's own jobs, unless one is root.
         let is_own = selection.users.is_empty()
             && selection.jobs.is_empty()
             && !nix::unistd::geteuid().is_root();
         selection.users.extend(is_own.then(own_name));
+        if selection.takes_arrays_whole() {
+            selection.arrays = Arrays::Whole;
+        }
         selection.states.extend(if selection.states.is_empty() {
             &["PENDING", "RUNNING"][..]
         } else {
             &[]
         });
-        let partition = Cluster::read(&mut connection)?.default_partition;
+        let partition = Partitions::read(&mut connection)?.default;
         selection.rows(&mut connection, &partition)?.iter().map(|it| it.id).collect()
     };
     match signal {

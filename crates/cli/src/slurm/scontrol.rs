@@ -6,13 +6,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use apportion_api::administration::Administration;
 use apportion_api::roster::{NodeAction, NodeStatus};
-use apportion_api::{Action, JobDetail, Revision, State};
+use apportion_api::{Action, Arrays, JobDetail, Revision, State};
 use apportion_engine::{MILLICPUS_PER_CPU, names};
 use apportion_notation::name::printable;
 use apportion_notation::policy::Orders;
 use itertools::Itertools;
 
-use super::cluster::{self, Cluster, account_of, amount};
+use super::cluster::{self, Cluster, Partitions, account_of, amount};
 use super::fields::{self, Entry, NULL, time_or};
 use super::options::Options;
 use super::selection::{JobName, Selection};
@@ -171,7 +171,7 @@ fn update(words: &[&str], orders: Orders) -> Result<u8> {
             "dependency" if ["", "0"].contains(&value) => revision.drop_dependencies = true,
             "partition" => {
                 note("partition");
-                let is_default = value == Cluster::read(&mut connection)?.default_partition;
+                let is_default = value == Partitions::read(&mut connection)?.default;
                 let features = connection
                     .job(ids[0])?
                     .row
@@ -237,7 +237,8 @@ fn show(words: &[&str], is_one_line: bool) -> Result<u8> {
         "partition" | "part" => {
             let cluster = Cluster::read(&mut connect()?)?;
             let found = cluster
-                .partitions()
+                .partitions
+                .all()
                 .filter(|&it| argument.is_none_or(|name| name == it))
                 .map(|it| partition(it, &cluster))
                 .collect_vec();
@@ -281,9 +282,10 @@ fn jobs(name: Option<&str>) -> Result<Vec<Vec<String>>> {
     selection
         .jobs
         .extend(name.map(|it| JobName::read(it).ok_or_else(squeue::unknown_job)).transpose()?);
+    selection.arrays = Arrays::Folded;
     selection.alive_since = name.is_none().then(squeue::lately);
     let mut connection = connect()?;
-    let partition = Cluster::read(&mut connection)?.default_partition;
+    let partition = Partitions::read(&mut connection)?.default;
     let rows = selection.rows(&mut connection, &partition)?;
     match (name, rows.is_empty()) {
         (Some(_), true) => Err(squeue::unknown_job().into()),
@@ -385,7 +387,7 @@ fn node(node: &NodeStatus, cluster: &Cluster) -> Vec<String> {
         format!("State={}", sinfo::state(node).0.to_uppercase()),
         format!(
             "Partitions={}",
-            cluster.partitions().filter(|it| cluster.is_in(node, it)).join(",")
+            cluster.partitions.all().filter(|it| cluster.is_in(node, it)).join(",")
         ),
         format!("CfgTRES={}", resources(&[node], amount)),
         format!(
@@ -401,7 +403,7 @@ fn partition(name: &str, cluster: &Cluster) -> Vec<String> {
     let cpus: u64 = nodes.iter().map(|it| amount(it, names::CPU)).sum();
     vec![
         format!("PartitionName={name}"),
-        format!("Default={}", if name == cluster.default_partition { "YES" } else { "NO" }),
+        format!("Default={}", if name == cluster.partitions.default { "YES" } else { "NO" }),
         "MaxNodes=UNLIMITED MaxTime=UNLIMITED".to_owned(),
         format!("Nodes={}", hosts::compress(&nodes.iter().map(|it| &it.name).collect_vec())),
         format!("State=UP TotalCPUs={cpus} TotalNodes={}", nodes.len()),

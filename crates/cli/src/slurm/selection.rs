@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, anyhow};
-use apportion_api::{Array, ClientError, Failure, JobFilter, JobRow, State};
+use apportion_api::{Array, Arrays, ClientError, Failure, JobFilter, JobRow, State};
 use itertools::Itertools;
 
 use super::environment::own_name;
@@ -98,6 +98,7 @@ pub(super) struct Selection {
     nodes: Vec<String>,
     /// In milliseconds since 1970.
     pub(super) alive_since: Option<u64>,
+    pub(super) arrays: Arrays,
 }
 
 impl Selection {
@@ -134,7 +135,7 @@ impl Selection {
             accounts: list(&["account", "accounts"]),
             qualities: list(&["qos"]),
             nodes: sizing::node_names(options, "nodelist")?,
-            alive_since: None,
+            ..Self::default()
         })
     }
 
@@ -149,6 +150,30 @@ impl Selection {
             &self.nodes,
         ];
         self.states.is_empty() && lists.iter().all(|it| it.is_empty())
+    }
+
+    pub(super) fn names_tasks(&self) -> bool {
+        self.jobs.iter().any(|it| it.indexes.is_some())
+    }
+
+    /// Whether it says nothing that holds for only some of an array's tasks.
+    pub(super) fn takes_arrays_whole(&self) -> bool {
+        self.jobs.is_empty() && self.states.is_empty() && self.nodes.is_empty()
+    }
+
+    /// Our ids for the jobs that it names, less those that are unknown.
+    pub(super) fn resolve(&self, connection: &mut Connection) -> Result<Vec<u64>> {
+        let (whole, tasks): (Vec<_>, Vec<_>) =
+            self.jobs.iter().partition(|it| it.indexes.is_none());
+        let mut ids = Vec::new();
+        for names in whole.chunks(1000) {
+            let rows = connection.rows(names.iter().map(|it| it.id).collect())?;
+            ids.extend(rows.iter().map(|it| it.id));
+        }
+        for name in tasks {
+            ids.extend(name.resolve(connection)?);
+        }
+        Ok(ids)
     }
 
     fn includes(&self, row: &JobRow, default_partition: &str) -> bool {
@@ -190,6 +215,7 @@ impl Selection {
             user: only(&self.users),
             search,
             alive_since_ms: self.alive_since,
+            arrays: if self.names_tasks() { Arrays::Tasks } else { self.arrays },
             ..JobFilter::default()
         };
         let mut found = Vec::new();

@@ -169,7 +169,7 @@ fn sinfo(options: &Options, _: Orders) -> Result<u8> {
         ["Node", "long", "summarize", "list-reasons"].map(|it| options.has(it));
     let mut connection = connect()?;
     let cluster = Cluster::read(&mut connection)?;
-    let partition = cluster.partitions().map(|it| it.len() + 1).fold(9, usize::max);
+    let partition = cluster.partitions.all().map(|it| it.len() + 1).fold(9, usize::max);
     let name = cluster.nodes.iter().map(|it| it.name.len()).fold(8, usize::max);
     let usual = match (by_node, is_long) {
         _ if only_reasons => "%40E %N".to_owned(),
@@ -198,7 +198,8 @@ fn sinfo(options: &Options, _: Orders) -> Result<u8> {
             && (!only_reasons || node.state != NodeState::Up)
     };
     let mut chosen = cluster
-        .partitions()
+        .partitions
+        .all()
         .filter(|it| partitions.is_empty() || partitions.contains(it))
         .collect_vec();
     let shows_partition =
@@ -244,7 +245,8 @@ fn sinfo(options: &Options, _: Orders) -> Result<u8> {
     }
     columns.write_headings(&mut out)?;
     for (partition, nodes) in &lines {
-        let group = Group { partition, is_default: *partition == cluster.default_partition, nodes };
+        let group =
+            Group { partition, is_default: *partition == cluster.partitions.default, nodes };
         columns.write(
             &mut out,
             columns.all.iter().map(|it| match it.field.value {

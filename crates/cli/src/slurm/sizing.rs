@@ -12,9 +12,10 @@ use apportion_engine::{MILLICPUS_PER_CPU, names};
 use apportion_notation::label;
 use itertools::Itertools;
 
-use super::cluster::{Cluster, amount};
+use super::cluster::{self, amount};
 use super::options::Options;
 use super::{Verbatim, hosts, values};
+use crate::connection::Connection;
 
 const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
@@ -126,7 +127,11 @@ struct Part {
     gpus: u64,
 }
 
-pub(super) fn size(job: &mut NewJob, options: &Options, cluster: &Cluster) -> Result<Layout> {
+pub(super) fn size(
+    job: &mut NewJob,
+    options: &Options,
+    connection: &mut Connection,
+) -> Result<Layout> {
     let (mut layout, (mut gpus, resources)) = (Layout::read(options)?, Gpus::read(options)?);
     let (memory_kind, is_ambiguous) = options.latest(&MEMORY);
     if is_ambiguous {
@@ -175,7 +180,12 @@ pub(super) fn size(job: &mut NewJob, options: &Options, cluster: &Cluster) -> Re
             && (named == 0 || job.only_nodes.contains(&it.name))
             && gpus.model.as_ref().is_none_or(|model| it.gpu_model.as_ref() == Some(model))
     };
-    let allowed = cluster.nodes.iter().filter(is_allowed).collect_vec();
+    // Listing the nodes of a large cluster takes far longer than all the rest.
+    let depends_on_nodes = options.peek("exclusive").is_some()
+        || part(least_nodes).memory == Some(0)
+        || (stated_nodes.is_none() && layout.tasks.unwrap_or(gpus.total) > least_nodes);
+    let all = if depends_on_nodes { cluster::nodes(connection)? } else { Vec::new() };
+    let allowed = all.iter().filter(is_allowed).collect_vec();
     let hosts = |Part { cpus, memory, gpus }: Part| {
         let needs = [(names::CPU, cpus), (names::MEMORY, memory.unwrap_or(0)), (names::GPU, gpus)];
         allowed.iter().copied().filter(move |node| {

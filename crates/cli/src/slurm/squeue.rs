@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use anyhow::{Result, anyhow, ensure};
-use apportion_api::State;
+use apportion_api::{Arrays, State};
 use apportion_front::time;
 use apportion_notation::policy::Orders;
 use itertools::Itertools;
 
-use super::cluster::{Cluster, account_of};
+use super::cluster::{Partitions, account_of};
 use super::columns::{Columns, Field, field};
 use super::fields::{self, Entry, NULL, time_or};
 use super::options::Options;
@@ -135,13 +135,14 @@ fn squeue(options: &Options, _: Orders) -> Result<u8> {
         selection.states = if forecasts { vec!["PENDING"] } else { vec!["PENDING", "RUNNING"] };
     }
     selection.alive_since = selection.jobs.is_empty().then(lately);
-    let folds = !options.has("array") && selection.jobs.iter().all(|it| it.indexes.is_none());
+    let folds = !options.has("array") && !selection.names_tasks();
+    selection.arrays = if folds { Arrays::Folded } else { Arrays::Tasks };
     let order = options.get("sort");
     options.accept(&["all", "local", "hide", "only-job-state"]);
     options.finish("iterate json licenses reservation steps yaml")?;
 
     let mut connection = connect()?;
-    let partition = Cluster::read(&mut connection)?.default_partition;
+    let partition = Partitions::read(&mut connection)?.default;
     let mut rows = selection.rows(&mut connection, &partition)?;
     if let ([job], []) = (&selection.jobs[..], &rows[..]) {
         ensure!(!job.resolve(&mut connection)?.is_empty(), unknown_job());

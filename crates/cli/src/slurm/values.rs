@@ -123,10 +123,8 @@ pub(super) fn array(text: &str) -> Option<Array> {
 }
 
 /// Rising indexes, such as `1,3,7-9`.
-pub(super) fn show_indexes(indexes: impl Iterator<Item = u64>) -> String {
-    let runs = indexes
-        .map(|it| (it, it))
-        .coalesce(|a, b| if a.1 + 1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
+pub(super) fn show_indexes(runs: impl Iterator<Item = (u64, u64)>) -> String {
+    let runs = runs.coalesce(|a, b| if a.1 + 1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
     runs.map(
         |(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") },
     )

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use crate::allocation::Allocation;
 use crate::engine::Engine;
 use crate::job::JobId;
 use crate::resources::{ResourceId, Resources};
@@ -46,8 +47,7 @@ pub(super) enum Cost {
 }
 
 impl Engine {
-    pub(super) fn cost(&self, job: JobId) -> Cost {
-        let victim = &self.allocations.by_job[&job];
+    pub(super) fn cost(&self, victim: &Allocation) -> Cost {
         // It would lose the days that it waited, too.
         if victim.aged {
             return Cost::High;
@@ -98,7 +98,8 @@ impl Engine {
     }
 
     pub(super) fn charge_budget(&mut self, user: MemberId, victim: JobId) {
-        let is_charged = |&rate: &f64| rate > 0.0 && self.cost(victim) > Cost::Cheap;
+        let is_charged =
+            |&rate: &f64| rate > 0.0 && self.cost(&self.allocations.by_job[&victim]) > Cost::Cheap;
         let Some(rate) = self.policy.max_lost_work.filter(is_charged) else {
             return;
         };

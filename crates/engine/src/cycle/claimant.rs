@@ -2,6 +2,7 @@
 
 use super::budget::Cost;
 use super::paper::Paper;
+use crate::allocation::Allocation;
 use crate::dues::Weights;
 use crate::engine::Engine;
 use crate::job::JobId;
@@ -84,6 +85,11 @@ impl<'a> Claimant<'a> {
         let parent = depth.checked_sub(1).map_or(ROOT, |above| self.lineage[above]);
         let parent = &self.engine.tree[parent];
         self.reach >> depth & 1 == 1 && parent.reclaim.acts_under(parent.order)
+    }
+
+    /// The depth of a member's children, if it is one of the claimant's owners.
+    pub(super) fn depth_below(&self, id: MemberId) -> Option<usize> {
+        if id == ROOT { Some(0) } else { Some(self.lineage.iter().position(|&it| it == id)? + 1) }
     }
 
     fn user(&self) -> MemberId {
@@ -176,32 +182,43 @@ impl<'a> Claimant<'a> {
     /// The resources for lack of which some job of this app and shape might be evicted.
     pub(super) fn surplus(&self, app: MemberId, shape: ShapeId, paper: &Paper) -> ResourceSet {
         let shape = &self.engine.shapes[shape];
-        let victim = Victim {
-            app,
-            total: &shape.least,
-            launched: false,
-            overtook: false,
-            too_costly: false,
-        };
         let frees = shape.kind | self.engine.cluster.catalog.facets;
-        self.grounds(&victim, self.might_lack() & frees, paper)
+        self.surplus_of(app, &shape.least, self.might_lack() & frees, paper)
+    }
+
+    /// The same among `lacking`, for jobs that hold `total` or more.
+    pub(super) fn surplus_of(
+        &self,
+        app: MemberId,
+        total: &Resources,
+        lacking: ResourceSet,
+        paper: &Paper,
+    ) -> ResourceSet {
+        let victim = Victim { app, total, launched: false, overtook: false, too_costly: false };
+        self.grounds(&victim, lacking, paper)
     }
 
     /// Whether this job, which frees some of the `lacking` resources, may be evicted.
-    pub(super) fn may_evict(&self, job: JobId, lacking: ResourceSet, paper: &Paper) -> bool {
-        let Engine { tree, allocations, now, .. } = self.engine;
-        let allocation = &allocations.by_job[&job];
+    pub(super) fn may_evict(
+        &self,
+        job: JobId,
+        allocation: &Allocation,
+        lacking: ResourceSet,
+        paper: &Paper,
+    ) -> bool {
+        let Engine { tree, now, .. } = self.engine;
         let victim = Victim {
             app: allocation.app,
             total: &allocation.total,
             launched: allocation.started < *now,
             overtook: allocation.aged && tree[self.user()].active_since <= allocation.started,
-            too_costly: self.affordable < Cost::High && self.engine.cost(job) > self.affordable,
+            too_costly: self.affordable < Cost::High
+                && self.engine.cost(allocation) > self.affordable,
         };
         (!victim.too_costly || self.dearest == Cost::High)
-            && self.engine.is_evictable(job)
             && self.engine.is_ripe(allocation.app, allocation.started)
             && !self.grounds(&victim, lacking, paper).is_empty()
+            && self.engine.is_evictable(job)
     }
 
     /// Those of the `lacking` resources for which the victim passes every test.
@@ -242,11 +259,13 @@ impl<'a> Claimant<'a> {
                 && proportionate()
                 && !owners.iter().any(left_short)
         };
-        let surplus =
-            owners.iter().fold(lacking, |it, &id| self.above_due(id, it, victim.launched, paper));
-        let passes = !surplus.is_empty()
-            && (tree[victim.app].nice
-                || (!owners.iter().any(covered) && (fair() || self.is_guaranteed(depth))));
-        if passes { surplus } else { ResourceSet::default() }
+        let surplus = owners.iter().try_fold(lacking, |surplus, &id| {
+            Some(self.above_due(id, surplus, victim.launched, paper)).filter(|it| !it.is_empty())
+        });
+        let passes = |_: &ResourceSet| {
+            tree[victim.app].nice
+                || (!owners.iter().any(covered) && (fair() || self.is_guaranteed(depth)))
+        };
+        surplus.filter(passes).unwrap_or_default()
     }
 }

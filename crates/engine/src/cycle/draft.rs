@@ -1,16 +1,18 @@
 //! Works out one claim on paper: which nodes, and which victims.
 
 use std::cmp::Reverse;
-use std::ops::ControlFlow;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::by_age::{AGES_OF_PATIENCE, WIDE};
 use super::claimant::Claimant;
-use super::donors::{Donors, Prospect, Tenant};
+use super::donors::Donors;
+use super::lessons::{Lesson, Lessons};
 use super::paper::Paper;
 use super::reservations::Booking;
+use super::search::{Finding, Prospect, Trail};
+use super::tenants::Tenant;
 use super::{Decision, Means};
 use crate::allocation::{Allocation, Part, Parts, total_of};
 use crate::backlog::BatchId;
@@ -19,34 +21,17 @@ use crate::engine::Engine;
 use crate::job::JobId;
 use crate::resources::{Ceiling, ResourceId, ResourceSet, Resources};
 use crate::shapes::{Shape, ShapeId};
-use crate::tree::MemberId;
+use crate::tree::{MemberId, ROOT};
 
 /// When one victim is not enough, this many nodes are compared for the least lost work, if they
 /// turn up within so many more victims.
 const NODES_COMPARED: usize = 4;
 const LOOKS_FOR_BETTER: usize = 32;
+/// After so many like claims the first will do, since those that follow would take the others anyway.
+const MANY_CLAIMS: usize = 1000;
 
 /// A light claim is slight if its time limit allows it less than this many seconds of the cluster.
 const SLIGHT: f64 = 1000.0;
-
-/// What the drafts of one pass have found not to work.
-#[derive(Default)]
-pub(super) struct Lessons {
-    /// Shapes, borrowing or not, for which no node has room without an eviction.
-    need_victims: FxHashSet<(ShapeId, bool)>,
-    last_claimant: Option<(MemberId, ShapeId, bool)>,
-    /// Nodes that could not be cleared for the last claimant, which its like need not try.
-    hopeless: FxHashSet<NodeId>,
-}
-
-impl Lessons {
-    fn hopeless_for(&mut self, claimant: (MemberId, ShapeId, bool)) -> &mut FxHashSet<NodeId> {
-        if self.last_claimant.replace(claimant) != Some(claimant) {
-            self.hopeless.clear();
-        }
-        &mut self.hopeless
-    }
-}
 
 /// A claim in the making.
 pub(super) struct Draft<'a> {
@@ -108,8 +93,20 @@ impl<'a> Draft<'a> {
         if !paper.victims.is_empty() {
             lessons.need_victims.clear();
         }
+        if let Some(lesson) = lessons.by_claimant.get_mut(&self.key()).filter(|_| found) {
+            lesson.claims += 1;
+            lesson.trail.reward();
+            // What was passed for being on a node that this job already had may suit the next.
+            if self.parts.len() > 1 {
+                lesson.trail.start_over();
+            }
+        }
         let means = Means::Reclaim(paper.victims);
         found.then_some(Decision { batch: self.batch, parts: self.parts, means, lender })
+    }
+
+    fn key(&self) -> (MemberId, ShapeId, bool) {
+        (self.app, self.shape_id, self.borrows)
     }
 
     fn missing_nodes(&self) -> usize {
@@ -197,7 +194,8 @@ impl<'a> Draft<'a> {
                 .extend(found.parts.is_empty().then_some((self.shape_id, self.borrows)));
         }
         while self.missing_nodes() > 0 {
-            let Some((node, victims)) = self.best_node_to_clear(donors, paper, lessons) else {
+            let lesson = lessons.by_claimant.entry(self.key()).or_default();
+            let Some((node, victims)) = self.best_node_to_clear(donors, paper, lesson) else {
                 return false;
             };
             self.claim(node);
@@ -220,16 +218,16 @@ impl<'a> Draft<'a> {
         &self,
         donors: &Donors,
         paper: &mut Paper<'a>,
-        lessons: &mut Lessons,
+        Lesson { hopeless, trail, claims }: &mut Lesson,
     ) -> Option<(NodeId, Vec<JobId>)> {
         let engine = self.engine;
         let claimant = Claimant::new(engine, self.app, self.shape.kind, self.shape.least.clone())?;
-        let hopeless = lessons.hopeless_for((self.app, self.shape_id, self.borrows));
+        let compared = if *claims < MANY_CLAIMS { NODES_COMPARED } else { 1 };
         let mut options = SmallVec::<(NodeId, Vec<JobId>), NODES_COMPARED>::new();
         // What is lacking on each node met so far; nothing, for one that is not worth another try.
         let mut lacks = FxHashMap::<NodeId, ResourceSet>::default();
-        let mut looks_left = usize::MAX;
-        donors.search(&claimant, paper, &mut |Prospect { job, node, surplus }, paper| {
+        let (mut looks_left, mut givers) = (usize::MAX, FxHashMap::default());
+        let mut visit = |Prospect { job, node, surplus }, paper: &mut Paper<'a>| {
             let open = || !hopeless.contains(&node) && self.may_use(node);
             let lacking = lacks.entry(node).or_insert_with(|| {
                 if open() { self.lacking(node, paper) } else { ResourceSet::default() }
@@ -238,10 +236,12 @@ impl<'a> Draft<'a> {
                 && self.is_useful(&claimant, job, node, *lacking, paper)
             {
                 *lacking = ResourceSet::default();
-                match self.clear(node, job, donors, paper) {
-                    Some(victims) if victims.len() == 1 || options.len() + 1 == NODES_COMPARED => {
+                let might_give =
+                    |app, paper: &Paper| donors.might_give(app, &claimant, &mut givers, paper);
+                match self.clear(node, job, donors, paper, might_give) {
+                    Some(victims) if victims.len() == 1 || options.len() + 1 == compared => {
                         options.push((node, victims));
-                        return ControlFlow::Break(());
+                        return Finding::Last;
                     }
                     Some(victims) => options.push((node, victims)),
                     None => drop(hopeless.insert(node)),
@@ -249,13 +249,15 @@ impl<'a> Draft<'a> {
             }
             looks_left =
                 if options.is_empty() { looks_left } else { looks_left.min(LOOKS_FOR_BETTER) - 1 };
-            let all_tried = hopeless.len() + options.len() >= engine.cluster.nodes.len();
-            if looks_left == 0 || all_tried {
-                ControlFlow::Break(())
+            if looks_left == 0 || hopeless.len() + options.len() >= engine.cluster.nodes.len() {
+                Finding::Last
+            } else if options.iter().any(|option| option.0 == node) {
+                Finding::Useful
             } else {
-                ControlFlow::Continue(())
+                Finding::Useless
             }
-        });
+        };
+        donors.search(&claimant, (ROOT, trail), paper, &mut visit);
         let lost_work =
             |victims: &[JobId]| victims.iter().map(|&job| engine.work_done(job)).sum::<f64>();
         let least = options.iter().min_by(|a, b| lost_work(&a.1).total_cmp(&lost_work(&b.1)))?;
@@ -276,7 +278,7 @@ impl<'a> Draft<'a> {
         let mut parts = victim.parts.iter();
         let frees = parts.find(|part| part.node == node).map(|part| part.amounts.kind());
         self.would_gain_from(victim, node)
-            && claimant.may_evict(job, lacking & frees.unwrap_or_default(), paper)
+            && claimant.may_evict(job, victim, lacking & frees.unwrap_or_default(), paper)
     }
 
     /// The victims that make room on `node`, starting from `first`. Leaves the paper as it was.
@@ -286,71 +288,62 @@ impl<'a> Draft<'a> {
         first: JobId,
         donors: &Donors,
         paper: &mut Paper<'a>,
+        mut might_give: impl FnMut(MemberId, &Paper) -> bool,
     ) -> Option<Vec<JobId>> {
         let total = total_of(&self.parts).plus(&self.need(node).times(self.missing_nodes() as u64));
         let claimant = Claimant::new(self.engine, self.app, self.shape.kind, total)?;
         let before = paper.victims.len();
-        let (mut lacking, mut passed) = (self.lacking(node, paper), Vec::new());
-        let mut next =
-            Some(first).filter(|&job| self.is_useful(&claimant, job, node, lacking, paper));
-        while let Some(job) = next {
+        self.is_useful(&claimant, first, node, self.lacking(node, paper), paper).then_some(())?;
+        paper.take(first);
+        let mut lacking = self.lacking(node, paper);
+        if lacking.is_empty() {
+            return Some(paper.rewind(before));
+        }
+        paper.rewind(before);
+
+        let mut tenants = donors.tenants_of(self.engine, node);
+        let givers = tenants.iter_mut().filter(|it| might_give(it.app, paper));
+        let mut givers: Vec<_> = givers.map(|tenant| (tenant, 0)).collect();
+        paper.take(first);
+        let mut at_most = self.engine.cluster[node].room_soon.plus(&paper.freed(node));
+        for (tenant, _) in &mut givers {
+            at_most += &tenant.most_given(&claimant, (node, lacking), paper);
+        }
+        while at_most.covers(&self.need(node))
+            && let Some(job) = self.best_of(&claimant, (node, lacking), &mut givers, donors, paper)
+        {
             paper.take(job);
             lacking = self.lacking(node, paper);
             if lacking.is_empty() {
                 return Some(paper.rewind(before));
             }
-            let tenants = donors.tenants_of(self.engine, node);
-            if passed.is_empty() {
-                let mut at_most = self.engine.cluster[node].room_soon.plus(&paper.freed(node));
-                for tenant in tenants.iter().filter(|it| it.app != self.app) {
-                    at_most += &tenant.most_given(&claimant, lacking, paper);
-                }
-                if !at_most.covers(&self.need(node)) {
-                    break;
-                }
-            }
-            passed.resize(tenants.len(), 0);
-            let useful = |job| {
-                donors.spend(1);
-                self.is_useful(&claimant, job, node, lacking, paper)
-            };
-            next = self.best_of(&claimant, lacking, &tenants, &mut passed, paper, useful);
         }
         paper.rewind(before);
         None
     }
 
-    /// The useful job whose owners are furthest above their dues. One that is of no use now never
-    /// will be for this claim, so it is counted as `passed`.
+    /// The useful job whose owners are furthest above their dues. Each tenant comes with how many
+    /// of its jobs have been passed.
     fn best_of(
         &self,
         claimant: &Claimant,
-        lacking: ResourceSet,
-        tenants: &[Tenant],
-        passed: &mut [usize],
+        (node, lacking): (NodeId, ResourceSet),
+        tenants: &mut Vec<(&mut Tenant, usize)>,
+        donors: &Donors,
         paper: &Paper,
-        useful: impl Fn(JobId) -> bool,
     ) -> Option<JobId> {
         let engine = self.engine;
-        let mut best_first = SmallVec::<_, 8>::new();
-        for (tenant, passed) in tenants.iter().zip(passed) {
-            if *passed < tenant.jobs.len()
-                && !claimant.above_due(tenant.app, lacking, false, paper).is_empty()
-            {
-                let owners = engine.tree.lineage(tenant.app).into_iter();
-                let excesses = owners.map(|id| engine.excess(id, &paper.standing(id)));
-                best_first.push((Reverse(excesses.collect::<SmallVec<u64, 4>>()), tenant, passed));
-            }
-        }
-        best_first.sort_by(|a, b| a.0.cmp(&b.0));
-        let first_useful = |(_, tenant, passed): &mut (_, &Tenant, &mut usize)| {
-            let mut jobs = tenant.jobs.iter().rev().skip(**passed);
-            let &(loss, _) = jobs.find(|&&((_, _, Reverse(job)), cost)| {
-                let found = cost <= claimant.dearest && !paper.has_taken(job) && useful(job);
-                **passed += usize::from(!found);
-                found
-            })?;
-            Some(loss)
+        let useful = |job| {
+            donors.patience.spend(1);
+            self.is_useful(claimant, job, node, lacking, paper)
+        };
+        tenants.retain(|&(_, passed)| passed != usize::MAX);
+        let excesses = |app| Reverse(donors.excesses(engine, app, paper));
+        let mut best_first: Vec<_> =
+            tenants.iter_mut().map(|it| (excesses(it.0.app), it)).collect();
+        best_first.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        let first_useful = |(_, (tenant, passed)): &mut (_, &mut (&mut Tenant, usize))| {
+            tenant.first_useful(claimant, (node, lacking), passed, paper, useful)
         };
         let mut equals = best_first.chunk_by_mut(|a, b| a.0 == b.0);
         let least = equals.find_map(|equals| equals.iter_mut().filter_map(first_useful).min());
@@ -370,15 +363,15 @@ impl<'a> Draft<'a> {
                 return false;
             };
             let before = paper.victims.len();
-            donors.search(&claimant, paper, &mut |Prospect { job, .. }, paper| {
+            let mut visit = |Prospect { job, .. }, paper: &mut Paper<'a>| {
                 let victim = &engine.allocations.by_job[&job];
-                let inside = engine.tree.ancestors(victim.app).any(|owner| owner == queue);
-                if inside && claimant.may_evict(job, lacking & victim.total.kind(), paper) {
-                    paper.take(job);
-                    return ControlFlow::Break(());
+                if !claimant.may_evict(job, victim, lacking & victim.total.kind(), paper) {
+                    return Finding::Useless;
                 }
-                ControlFlow::Continue(())
-            });
+                paper.take(job);
+                Finding::Last
+            };
+            donors.search(&claimant, (queue, &mut Trail::default()), paper, &mut visit);
             let Some(&job) = paper.victims.get(before) else { return false };
             donors.follow(engine, job, paper);
         }

@@ -8,11 +8,14 @@ mod claimant;
 mod claims;
 mod donors;
 mod draft;
+mod lessons;
 mod pace;
 mod paper;
 mod place;
 mod reclaim;
 mod reservations;
+mod search;
+mod tenants;
 mod upkeep;
 
 use std::time::Duration;

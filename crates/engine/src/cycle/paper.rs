@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::allocation::{Part, total_of};
+use crate::allocation::{Allocation, Part, total_of};
 use crate::cluster::NodeId;
 use crate::engine::Engine;
 use crate::job::JobId;
@@ -30,8 +30,11 @@ impl Engine {
     }
 
     pub(super) fn loss(&self, job: JobId) -> Loss {
-        let priority = self.allocations.by_job[&job].priority;
-        (sortable(self.work_done(job)), priority, Reverse(job))
+        self.loss_of(job, &self.allocations.by_job[&job])
+    }
+
+    pub(super) fn loss_of(&self, job: JobId, victim: &Allocation) -> Loss {
+        (sortable(self.work_since(victim.started, &victim.total)), victim.priority, Reverse(job))
     }
 }
 
@@ -52,6 +55,10 @@ impl<'a> Paper<'a> {
 
     pub(super) fn has_taken(&self, job: JobId) -> bool {
         self.taken.contains(&job)
+    }
+
+    pub(super) fn has_taken_from(&self, member: MemberId) -> bool {
+        self.by_member.get(&member).is_some_and(|taken| !taken.is_zero())
     }
 
     /// Whether a running job is neither a victim nor leaving anyway.

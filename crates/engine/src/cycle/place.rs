@@ -213,6 +213,13 @@ impl Engine {
             }
             self.cluster.drop_last_promising();
         }
+        // One new shape far back in the order would otherwise have every walk go that far.
+        while let Some(id) = self.shapes.untried_in_doubt(self.upkeep.round) {
+            let shape = &self.shapes[id];
+            let found = self.cluster.search(shape, Horizon::Now, &Ceiling::default(), |_, _| true);
+            let fits = found.parts.len() == shape.request.nodes as usize;
+            self.shapes.note_trial(id, fits.then_some(self.upkeep.round));
+        }
         self.shapes.any_untried()
     }
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use super::claimant::Claimant;
 use super::donors::Donors;
-use super::draft::{Draft, Lessons};
+use super::draft::Draft;
+use super::lessons::Lessons;
+use super::paper::Paper;
 use crate::allocation::Phase;
 use crate::backlog::{BatchId, GroupKey};
 use crate::engine::{Effect, Engine};
@@ -73,20 +75,30 @@ impl Engine {
         let mut lessons = Lessons::default();
         let (mut claimed, mut failed) = (false, false);
         while let Some((stop, batch)) = self.next_claimant() {
+            let GroupKey { app, shape: shape_id, .. } = stop.group;
+            // Or an app with thousands of shapes would have a search for each.
+            if donors.patience.has_run_out()
+                && lessons.has_failed_with_less(app, shape_id, &self.shapes)
+            {
+                self.sequence.pass(stop);
+                continue;
+            }
             let mut plan =
                 |borrows| Draft::new(self, batch, borrows).plan(&mut donors, &mut lessons);
-            let shape = &self.shapes[stop.group.shape];
+            let shape = &self.shapes[shape_id];
             let larger = |held: ShapeId| !shape.least.covers(&self.shapes[held].least);
             let may_borrow = || {
                 self.may_borrow(shape)
                     && self.reservations.shapes().any(larger)
-                    && self.could_be_called_in(self.backlog[batch].next_job(), stop.group.app)
+                    && self.could_be_called_in(self.backlog[batch].next_job(), app)
             };
             match plan(false).or_else(|| may_borrow().then(|| plan(true))?) {
                 Some(decision) => {
                     self.apply(decision);
+                    donors.follow_app(self, app, &Paper::new(self));
                     claimed = true;
                 }
+                None if lessons.forget(app, shape_id) => {}
                 None => {
                     self.sequence.pass(stop);
                     failed = true;

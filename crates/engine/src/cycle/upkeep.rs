@@ -26,6 +26,8 @@ const REFRESHES_PER_LOOK: u32 = 12;
 /// Dues cost time in proportion to the tree. Up to this many active members they are worked out
 /// in every cycle; beyond it, only as often as changes or time pay for.
 const SMALL_TREE: usize = 512;
+/// So many groups of waiting jobs cost as much as a member.
+const GROUPS_PER_MEMBER: usize = 8;
 const CHANGES_PER_MEMBER: usize = 16;
 const STALENESS_PER_MEMBER: Duration = Duration::from_millis(4);
 const GREATEST_STALENESS: Duration = Duration::from_secs(10);
@@ -141,7 +143,7 @@ impl Engine {
         if self.sequence.is_empty() || self.resolved.plain {
             return false;
         }
-        let members = self.tree.active_members;
+        let members = self.tree.active_members + self.backlog.groups.len() / GROUPS_PER_MEMBER;
         let staleness = (STALENESS_PER_MEMBER * members as u32).min(GREATEST_STALENESS);
         let deadline = self.upkeep.dues_at + staleness;
         let changes = self.upkeep.changes_since_dues;

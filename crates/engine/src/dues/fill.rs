@@ -91,6 +91,20 @@ impl Branch {
 
     pub(super) fn fill(&mut self, scale: &Scale) {
         self.for_each_stream(&mut |stream| stream.floor = 0.0);
+        // Where there is enough for all, it does not matter who comes first.
+        if !self.is_ample() {
+            self.set_floors(scale);
+        }
+        self.reset(&|_| true);
+        self.settle(scale, 0, &[]);
+    }
+
+    fn is_ample(&self) -> bool {
+        self.max.iter().all(|&(resource, bound)| self.demand.get(resource) <= bound)
+            && self.children.iter().all(Self::is_ample)
+    }
+
+    fn set_floors(&mut self, scale: &Scale) {
         self.grant_guarantees(scale);
         // Work that adds nothing to anyone's share would rise at no cost, and take all the rest.
         if scale.measured != scale.measurable {
@@ -99,8 +113,6 @@ impl Branch {
         if self.has(&|stream| stream.nice) {
             self.raise_floors(scale, &[], &|stream| !stream.nice);
         }
-        self.reset(&|_| true);
-        self.settle(scale, 0, &[]);
     }
 
     /// Fills with some of the streams, which then keep what they got whatever the others want.
@@ -180,6 +192,11 @@ impl Branch {
             self.total = stream.at(stream.ceiling);
             return;
         }
+        if let ([only], true) = (&mut self.children[..], self.max.is_empty() && further.is_empty())
+        {
+            only.settle(scale, depth + 1, &[]);
+            return self.total.clone_from(&only.total);
+        }
         self.fit_floors_under_max(scale);
         let mut bounds: Bounds = self.max.iter().chain(further).copied().collect();
         loop {
@@ -207,10 +224,13 @@ impl Branch {
 
     /// Guarantees of different resources can between them need more of a third than there is.
     fn fit_floors_under_max(&mut self, scale: &Scale) {
-        for (resource, bound) in self.max.clone() {
-            let floors = self.sum(&|stream| stream.at(stream.floor)).get(resource);
-            if floors > bound + scale.tolerance(resource) {
-                self.for_each_stream(&mut |stream| stream.shrink_floor(resource, bound / floors));
+        let mut floors = None;
+        for position in 0..self.max.len() {
+            let (resource, bound) = self.max[position];
+            let sum = floors.get_or_insert_with(|| self.sum(&|it| it.at(it.floor))).get(resource);
+            if sum > bound + scale.tolerance(resource) {
+                self.for_each_stream(&mut |stream| stream.shrink_floor(resource, bound / sum));
+                floors = None;
             }
         }
     }

@@ -181,8 +181,7 @@ impl Policy {
     pub fn complete(&self, owner: &Owner, request: &mut Request) {
         self.queues_over(&owner.queue).for_each(|queue| request.constraint.and(&queue.constraint));
         if request.time_limit.is_none() {
-            let names = owner.accounts();
-            let terms: Vec<&Terms> = names.iter().filter_map(|name| name.terms(self)).collect();
+            let terms: Vec<&Terms> = self.terms_for(owner).map(|(_, terms)| terms).collect();
             let default = terms.iter().find_map(|terms| terms.default_time);
             request.time_limit =
                 terms.iter().filter_map(|terms| terms.max_time).chain(default).min();

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use apportion_api::Failure;
 use apportion_api::keeper::{self, Order};
 use apportion_api::node::{Refusal, ToAgent};
 use apportion_api::roster::{AgentStatus, NodeAction, NodeState, NodeStatus};
+use apportion_api::{Failure, Response};
 use apportion_engine::{Amounts, LONGEST_NOTICE, names};
 use apportion_notation::explain::counted;
 use apportion_notation::name;
@@ -173,6 +173,16 @@ impl Scheduler {
     pub(crate) fn node_rows(&self) -> Vec<NodeStatus> {
         let keys = self.nodes.keys().into_iter().filter(|&key| !self.nodes[key].record.removed);
         keys.map(|key| self.node_row(key)).collect()
+    }
+
+    pub(crate) fn labels(&self) -> Response {
+        let nodes = self.nodes.iter().filter(|node| node.runs_jobs());
+        let (mut counts, mut all) = (BTreeMap::<&String, usize>::new(), 0);
+        for node in nodes {
+            node.record.labels.iter().for_each(|label| *counts.entry(label).or_default() += 1);
+            all += 1;
+        }
+        Response::Labels(counts.into_iter().map(|(it, count)| (it.clone(), count == all)).collect())
     }
 
     fn node_row(&self, key: NodeKey) -> NodeStatus {

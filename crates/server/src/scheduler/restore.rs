@@ -3,8 +3,10 @@
 use anyhow::Context;
 use apportion_engine::{Adoption, Amounts, Engine, JobId, Policy, Request, Time, UsageSnapshot};
 use apportion_notation::document::Document;
+use apportion_store::Courses;
 use apportion_store::records::{Accepts, Attempt, Ending, StopCause, Submission, Verdict};
 use itertools::Itertools;
+use roaring::RoaringBitmap;
 
 use super::attempts::Running;
 use super::nodes::NodeKey;
@@ -14,7 +16,7 @@ use super::{Fault, Scheduler, conditions};
 use crate::convert::{self, job_range};
 
 /// How many submissions, or tasks of one, are in memory at once.
-const CHUNK: u32 = 4096;
+const CHUNK: u32 = 512;
 
 impl Scheduler {
     /// For a change that the engine cannot take in place. What is known of running jobs is kept.
@@ -70,10 +72,11 @@ impl Scheduler {
         self.restore_nodes(then)?;
         usage.iter().for_each(|usage| self.engine.restore_usage(usage));
 
-        let mut from = 0;
+        let (mut from, mut courses) = (0, Courses::default());
         while let submissions @ [.., last] = &self.store.submissions(from, false, CHUNK)?[..] {
+            let held = self.store.held_among(submissions[0].id..=last.id)?;
             for submission in submissions {
-                self.restore_submission(submission, then)
+                self.restore_submission(submission, held.get(&submission.id), &mut courses, then)
                     .with_context(|| format!("cannot restore job {}", submission.id))?;
             }
             from = last.tasks.end() + 1;
@@ -90,7 +93,13 @@ impl Scheduler {
         Ok(())
     }
 
-    fn restore_submission(&mut self, submission: &Submission, then: Time) -> anyhow::Result<()> {
+    fn restore_submission(
+        &mut self,
+        submission: &Submission,
+        held: Option<&RoaringBitmap>,
+        courses: &mut Courses,
+        then: Time,
+    ) -> anyhow::Result<()> {
         let after = self.unfinished(&submission.job.after)?;
         self.engine.submit(
             then,
@@ -99,7 +108,8 @@ impl Scheduler {
         submission.job.pods.iter().for_each(|key| self.pods.enter(key, JobId(submission.id)));
         let last = *submission.tasks.end();
         for start in submission.tasks.clone().step_by(CHUNK as usize) {
-            let course = self.store.course(start..=last.min(start + u64::from(CHUNK) - 1))?;
+            let jobs = start..=last.min(start + u64::from(CHUNK) - 1);
+            let course = courses.of(&self.store, submission, jobs)?;
             let mut ended: Vec<_> =
                 course.cancellations.iter().map(|(jobs, _)| jobs.clone()).collect();
             for (&job, attempts) in &course.attempts {
@@ -115,7 +125,7 @@ impl Scheduler {
             });
             ended.for_each(|jobs| self.engine.restore_ended(job_range(jobs)));
         }
-        for jobs in conditions::runs(submission, &self.store.held(submission.id)?) {
+        for jobs in held.map(|held| conditions::runs(submission, held)).unwrap_or_default() {
             self.engine.hold(then, jobs);
         }
         Ok(self.bar(submission, then)?)

@@ -97,6 +97,7 @@ impl Session {
         let scheduler = &self.shared.scheduler;
         match listing {
             Listing::Nodes => self.survey(|it| Response::Nodes(it.node_rows())).await,
+            Listing::Labels => self.survey(|it| it.labels()).await,
             Listing::Usage => self.survey(|it| Response::Usage(it.usage_rows())).await,
             Listing::SetAside => scheduler.read(|it| Response::SetAside(it.set_aside_rows())).await,
             Listing::Maintenance => {
@@ -215,7 +216,8 @@ impl Session {
             let outage = it.outage();
             for row in rows.iter_mut().filter(|it| !it.state.has_ended()) {
                 // An array's last task stands for it.
-                let job = JobId(row.id + row.tasks.map_or(0, Progress::total));
+                let whole = row.tasks.filter(|_| row.index.is_none());
+                let job = JobId(row.id + whole.map_or(0, Progress::total));
                 let wait = it.engine.wait(job);
                 // With no answer, a job has moved on since the store was read.
                 let wait = wait.or((row.state == State::Pending).then_some(engine::Wait::Turn));

@@ -173,14 +173,17 @@ impl Submission {
 
     /// The array index of one of its tasks.
     pub fn index(&self, task: u64) -> Option<u64> {
-        let mut offset = task.checked_sub(*self.tasks.start())?;
-        for &(start, count, step) in &self.job.indexes {
-            match offset.checked_sub(count.into()) {
-                Some(rest) => offset = rest,
-                None => return Some(u64::from(start) + offset * u64::from(step)),
-            }
-        }
-        None
+        self.indexes_from(task).next().filter(|_| task >= *self.tasks.start())
+    }
+
+    /// The same, of this task and all that follow it.
+    pub fn indexes_from(&self, task: u64) -> impl Iterator<Item = u64> {
+        let mut passed = task.saturating_sub(*self.tasks.start());
+        self.job.indexes.iter().flat_map(move |&(start, count, step)| {
+            let offsets = passed..u64::from(count);
+            passed = passed.saturating_sub(count.into());
+            offsets.map(move |offset| u64::from(start) + offset * u64::from(step))
+        })
     }
 }
 

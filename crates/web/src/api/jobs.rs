@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use apportion_api::why::Why;
 use apportion_api::{
-    Action, Audience, Consumption, JobDetail, JobFilter, JobRow, Request, Response, State,
+    Action, Arrays, Audience, Consumption, JobDetail, JobFilter, JobRow, Request, Response, State,
 };
 use apportion_server::Session;
 use axum::Json;
@@ -97,7 +97,7 @@ async fn jobs(mut session: Asker, Query(it): Query<Filter>) -> Answer<Page<JobRo
         search: it.search,
         alive_since_ms: None,
         id: it.array,
-        whole_arrays: it.whole_arrays,
+        arrays: if it.whole_arrays { Arrays::Whole } else { Arrays::Tasks },
         newest_first: it.newest_first,
     };
     let (from, most) = (it.cursor, Paging { cursor: it.cursor, limit: it.limit }.limit()?);

@@ -1,6 +1,6 @@
 //! Jobs, searched and paged, newest first.
 
-use apportion_api::{JobFilter, Request, Response};
+use apportion_api::{Arrays, JobFilter, Request, Response};
 use axum::extract::Query;
 use maud::html;
 use serde::{Deserialize, Serialize};
@@ -45,7 +45,7 @@ pub(super) async fn page(mut session: Asker, Query(choice): Query<Choice>) -> Pa
         search: stated(&choice.search),
         alive_since_ms: None,
         id: choice.array,
-        whole_arrays: true,
+        arrays: Arrays::Whole,
         newest_first: choice.array.is_none(),
     };
     let is_filtered = state != StateChoice::All

@@ -1,7 +1,7 @@
 //! The page for a wall.
 
 use apportion_api::overview::{Overview, Span};
-use apportion_api::{JobFilter, JobRow, Request, Response, ShareRow, State};
+use apportion_api::{Arrays, JobFilter, JobRow, Request, Response, ShareRow, State};
 use apportion_engine::names;
 use apportion_front::{shares, time};
 use apportion_notation::quantity::show_percent;
@@ -60,7 +60,7 @@ async fn make(session: &mut Session) -> Page {
 /// Of the `count` jobs that wait for room or for a limit.
 async fn longest_waiting(session: &mut Session, count: u64) -> Result<Vec<JobRow>, Problem> {
     let filter =
-        JobFilter { states: vec![State::Pending], whole_arrays: true, ..JobFilter::default() };
+        JobFilter { states: vec![State::Pending], arrays: Arrays::Whole, ..JobFilter::default() };
     let (mut found, mut from) = (Vec::<JobRow>::new(), Some(0));
     for most in JOBS_LOOKED_AT {
         let jobs: u64 = found.iter().map(|it| it.tasks.map_or(1, |it| it.pending)).sum();

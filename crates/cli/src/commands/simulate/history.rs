@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use apportion_api::{JobFilter, JobRow};
+use apportion_api::{Arrays, JobFilter, JobRow};
 use apportion_engine::{MILLICPUS_PER_CPU, NodeSpec};
 use apportion_front::time;
 use apportion_notation::document::Document;
@@ -24,7 +24,8 @@ pub(super) fn read(
     let mut log = Log::history();
     let (earliest, mut first) = (since.map_or(0.0, |it| time::now() - it.as_secs_f64()), None);
     if since.is_some() {
-        let newest = JobFilter { whole_arrays: true, newest_first: true, ..JobFilter::default() };
+        let newest =
+            JobFilter { arrays: Arrays::Whole, newest_first: true, ..JobFilter::default() };
         connection.jobs(&newest, |_, rows| {
             first = rows
                 .iter()

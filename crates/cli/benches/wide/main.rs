@@ -1,0 +1,164 @@
+//! Each interface at two sizes, on ordinary work and on awkward work. The larger is ten times the
+//! smaller, and should cost about ten times as much at most. Run it with `cargo bench --bench wide`,
+//! and `-- chain files` for only those parts.
+
+mod files;
+mod mesos;
+#[path = "../../../store/tests/postgres/mod.rs"]
+mod postgres;
+#[path = "../../tests/site/mod.rs"]
+mod site;
+#[path = "../stand_ins/mod.rs"]
+mod stand_ins;
+#[path = "../timing/mod.rs"]
+mod timing;
+mod workloads;
+
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use apportion_api::{Action, Client, Request};
+use nix::sys::signal::Signal;
+
+use crate::postgres::Postgres;
+use crate::site::{Site, eventually, run};
+use crate::timing::{is_wanted, job, median, submit_all, timed};
+use crate::workloads::{WORKLOADS, Workload};
+
+const SIZES: [u64; 2] = [10_000, 100_000];
+const JOBS_PER_NODE: u64 = 500;
+/// What takes less is timed three times.
+const BRIEF: Duration = Duration::from_millis(200);
+
+type Times = Vec<(&'static str, Duration)>;
+
+/// `line` is one of ours, or of Slurm's. It must succeed.
+fn time(site: &Site, line: &str) -> Duration {
+    let once = || {
+        let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
+        let mut command = site.command(line);
+        if let Some(link) = Some(site.work.join("bin").join(name)).filter(|it| it.exists()) {
+            command = Command::new(link);
+            command.args(rest.split_whitespace()).current_dir(&site.work);
+        }
+        timed(|| run(command.env("APPORTION_DIR", &site.state)).ok())
+    };
+    let first = once();
+    if first < BRIEF { median([first, once(), once()]) } else { first }
+}
+
+const LINES: [&str; 22] = [
+    "submit -- true",
+    "submit --dry-run -- true",
+    "jobs",
+    "jobs --json --user nobody",
+    "show LAST",
+    "why LAST",
+    "update LAST --priority 0",
+    "shares",
+    "usage",
+    "nodes",
+    "report",
+    "policy apply policy.toml",
+    "sbatch --wrap true",
+    "squeue",
+    "squeue -j LAST",
+    "sacct",
+    "sinfo",
+    "sshare -a",
+    "GET /",
+    "GET /shares",
+    "GET /v1/jobs?limit=2000",
+    "GET /metrics",
+];
+
+/// On a cluster of stand-ins that is full until the end.
+fn measure(workload: &Workload, size: u64) -> Times {
+    let database = workload.is_on_postgres.then(Postgres::start);
+    let store = database.iter().map(|it| format!("--store {}", it.database()));
+    let mut site = Site::server(&store.collect::<String>());
+    site.run("slurm install bin").ok();
+    site.apply(&format!("reclaim.after = '1h'\n{}", (workload.policy)(size)));
+    let nodes = size / workload.scale / JOBS_PER_NODE;
+    stand_ins::start_fleet(&site, nodes, &Arc::default());
+    let filler = site.run(&format!("submit --array 1-{nodes} --cpus {} -- sleep", stand_ins::CPUS));
+    let (filler, api) = (filler.id(), site.api(""));
+    let first = filler + nodes + 1;
+    let last = first + size - 1;
+
+    let mut times = vec![("submitting them", timed(|| (workload.submit)(&site, first, size)))];
+    for line in LINES {
+        times.push(match line.strip_prefix("GET ") {
+            Some(path) => (line, timed(|| api.text(path))),
+            None => (line, time(&site, &line.replace("LAST", &last.to_string()))),
+        });
+    }
+    times.push(("backup", timed(|| site.run("backup copy.db").ok())));
+    let line = site.stop("server", Signal::SIGKILL);
+    let restart = timed(|| {
+        site.start(&line);
+        eventually("it answered", || site.run("shares").code == 0);
+    });
+    times.push(("restart", restart));
+    let mut client = Client::connect(&site.state).expect("the server is up");
+    let mut control = |action, ids: &[u64]| {
+        timed(|| client.call(&Request::Control(action, ids.to_vec())).expect("they are jobs"))
+    };
+    let ids = Vec::from_iter((first + 1..=last).take((size / workload.scale) as usize));
+    times.push(("holding them by id", control(Action::Hold, &ids)));
+    times.push(("releasing them", control(Action::Release, &ids)));
+    let (kept, cancelled) = ids.split_at(ids.len() / 10);
+    times.push(("cancelling most", control(Action::Cancel, cancelled)));
+    site.await_node("node0", "up");
+    let running = timed(|| {
+        control(Action::Cancel, &[filler]);
+        run(site.command("wait").args(kept.iter().map(u64::to_string))).ok()
+    });
+    times.push(("running the rest", running));
+    times.push(("scancel --me", time(&site, "scancel --me")));
+    times.push(("simulate --history", time(&site, "simulate --history")));
+    site.abandon();
+    times
+}
+
+fn compare(name: &str, [small, large]: [u64; 2], measure: impl Fn(u64) -> Times) {
+    if is_wanted(name) {
+        println!("{name:<28}{small:>10}{large:>10}");
+        for ((what, small), (_, large)) in measure(small).into_iter().zip(measure(large)) {
+            let ratio = large.div_duration_f64(small);
+            println!("  {what:<26}{small:>10.1?}{large:>10.1?}{ratio:>7.1}");
+        }
+    }
+}
+
+/// The five minutes for which any job is kept would outlast this, so jobs are kept by age.
+fn level_off() {
+    const ROUND: u64 = 100_000;
+    let site = Site::server("--keep-for 10s");
+    stand_ins::start_fleet(&site, 100, &Arc::default());
+    let usual = job(&["true"], 2048);
+    for round in 1..=10 {
+        submit_all(&site, ROUND, 64, |_| usual.clone());
+        eventually("they were forgotten", || {
+            site.run(&format!("show {}", round * ROUND - ROUND / 2)).code != 0
+        });
+        let files = std::fs::read_dir(&site.state).expect("it is there").flatten();
+        let disk = files.filter_map(|it| Some(it.metadata().ok()?.len())).sum::<u64>() >> 20;
+        let memory = site.resident_bytes("server") >> 20;
+        println!("after {} jobs: {memory} MiB of memory, {disk} MiB of disk", round * ROUND);
+    }
+    site.abandon();
+}
+
+fn main() {
+    apportion_agent::machine::allow_many_files();
+    for workload in &WORKLOADS {
+        compare(workload.name, SIZES.map(|it| it * workload.scale), |size| measure(workload, size));
+    }
+    compare("mesos", SIZES.map(|it| it / 10), mesos::measure);
+    compare("files", SIZES, files::measure);
+    if is_wanted("level") {
+        level_off();
+    }
+}
