@@ -18,9 +18,9 @@ const CLIENTS: u64 = 256;
 const IDLE: Duration = Duration::from_secs(20);
 
 /// Pages that several processes share are divided among them.
-fn proportional_mebibytes(pid: u32) -> f64 {
+fn mebibytes(pid: u32, line: &str) -> f64 {
     let text = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).expect("it is alive");
-    let size = text.lines().find_map(|it| it.strip_prefix("Pss:")?.strip_suffix("kB"));
+    let size = text.lines().find_map(|it| it.strip_prefix(line)?.strip_suffix("kB"));
     size.and_then(|it| it.trim().parse::<f64>().ok()).expect("it is listed") / 1024.0
 }
 
@@ -32,8 +32,11 @@ fn idle(site: &Site) {
     std::thread::sleep(IDLE);
     let spent = both.into_iter().zip(before).map(|(it, before)| cpu_time(it) - before);
     let load = spent.sum::<Duration>().div_duration_f64(IDLE) * 100.0;
-    let [up, keeper] = both.map(proportional_mebibytes);
-    println!("idle: {up:.1} MiB, {keeper:.1} more for the keeper, and {load:.3}% of a core");
+    let [own, all] =
+        ["Pss_Anon:", "Pss:"].map(|it| mebibytes(both[0], it) + mebibytes(both[1], it));
+    println!(
+        "idle, with its keeper: {own:.1} MiB, {all:.1} with the program, and {load:.3}% of a core"
+    );
 }
 
 /// The whole command, and the slowest answer that another client gets meanwhile.

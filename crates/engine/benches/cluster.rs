@@ -1,7 +1,6 @@
 //! The engine on one core: 10,000 nodes, 1,000 users and a million waiting jobs, with history and
-//! reclaim on. Run it with `cargo bench --bench cluster`, and `-- plain` or `-- mixed` for one site.
-//! With `-- orders` it compares each built-in order, with limits on, with the default policy. With
-//! `-- awkward` it tries odd sites at two sizes.
+//! reclaim on. Run it with `cargo bench --bench cluster`, and `-- plain`, `-- mixed` or `-- awkward`
+//! for one part. With `-- orders` it compares each built-in order, with limits on, with the default policy.
 //!
 //! Each rate is of the whole loop: exits, new submissions and cycles, and this driver too.
 
@@ -55,7 +54,7 @@ fn cycle_in_vain(site: &mut Site) {
     println!("  a cycle in which nothing can start: {:.1?}", start.elapsed() / IDLE_CYCLES);
 }
 
-/// A cycle gives up after so much looking in vain, and the next goes on. No job ends meanwhile.
+/// No job ends meanwhile.
 fn reclaim_half(site: &mut Site) {
     site.add_newcomer();
     let (start, before, mut longest) = (Instant::now(), site.evictions, Duration::ZERO);
@@ -65,14 +64,15 @@ fn reclaim_half(site: &mut Site) {
         (longest, site.now) = (longest.max(cycle.elapsed()), site.now + SECOND);
     }
     let (time, evicted) = (start.elapsed(), site.evictions - before);
+    site.finish_evicted();
     let shares = site.engine.shares(site.now);
-    let running: u32 = shares.iter().filter(|it| !it.path.contains('/')).map(|it| it.running).sum();
-    println!(
-        "  a minute of reclaim: {evicted} of {running} jobs in {time:.2?}, at most {longest:.2?} a cycle"
-    );
+    let newcomer = shares.iter().find(|it| it.path == "new").expect("it has jobs");
+    let [held, due] = [newcomer.held_share, newcomer.due_share].map(|it| it * 100.0);
+    println!("  a newcomer who is due {due:.1}% gets {held:.1}%, by {evicted} evictions");
+    println!("  that minute's cycles take {time:.2?}, and the longest {longest:.2?}");
 }
 
-/// Each at a tenth of its size and at its size, where the rate should be much the same.
+/// Odd sites, each at a tenth of its size and at its size, where the rate should be much the same.
 fn awkward() {
     let odd = |random: &mut fastrand::Rng| Request {
         memory: Some(random.u64(1 << 30..8 << 30)),
@@ -102,10 +102,7 @@ fn awkward() {
 
 fn main() {
     let is_named = |name: &str| std::env::args().any(|argument| argument == name);
-    if is_named("awkward") {
-        return awkward();
-    }
-    let any_site = !is_named(PLAIN.name) && !is_named(MIXED.name);
+    let any_site = !is_named(PLAIN.name) && !is_named(MIXED.name) && !is_named("awkward");
     for workload in [PLAIN, MIXED].into_iter().filter(|it| any_site || is_named(it.name)) {
         let default = run(workload, None);
         for order in
@@ -118,5 +115,8 @@ fn main() {
                 default[1] / rates[1]
             );
         }
+    }
+    if is_named("awkward") || (any_site && !is_named("orders")) {
+        awkward();
     }
 }

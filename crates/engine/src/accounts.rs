@@ -38,10 +38,16 @@ impl AccountName {
         Self { credential, name: name.to_owned(), within: None }
     }
 
-    pub(crate) fn terms<'a>(&self, policy: &'a Policy) -> Option<&'a Terms> {
-        match &self.within {
-            Some(queue) => Some(&policy.queue(queue)?.each_user.terms),
-            None => policy.terms(self.credential, &self.name),
+    /// `queue` finds the settings of one.
+    fn terms<'a>(
+        &self,
+        policy: &'a Policy,
+        queue: impl Fn(&str) -> Option<&'a Queue>,
+    ) -> Option<&'a Terms> {
+        match (&self.within, self.credential) {
+            (Some(path), _) => Some(&queue(path)?.each_user.terms),
+            (None, Credential::Queue) => Some(&queue(&self.name)?.terms),
+            (None, credential) => policy.terms(credential, &self.name),
         }
     }
 }
@@ -54,7 +60,8 @@ impl Policy {
     ) -> impl Iterator<Item = (AccountName, &'a Terms)> + use<'a> {
         let has_any = !(self.users.is_empty() && self.tags.is_empty() && owner.queue.is_empty());
         let accounts = if has_any { owner.accounts() } else { Vec::new() };
-        accounts.into_iter().filter_map(|name| name.terms(self).map(|terms| (name, terms)))
+        let queue = self.queue_among_those_over(&owner.queue);
+        accounts.into_iter().filter_map(move |name| name.terms(self, &queue).map(|it| (name, it)))
     }
 }
 
@@ -299,7 +306,7 @@ impl Engine {
         let terms = match (queue, &name.within) {
             (Some(_), Some(_)) => settings.map(|it| &it.each_user.terms),
             (Some(_), None) => settings.map(|it| &it.terms),
-            (None, _) => name.terms(&self.policy),
+            (None, _) => name.terms(&self.policy, |path| self.policy.queue(path)),
         };
         let bounds = |quota: &Quota| Bounds {
             max: self

@@ -7,6 +7,7 @@ use crate::allocation::Phase;
 use crate::cluster::{Horizon, NodeId, Size};
 use crate::engine::Engine;
 use crate::explain::Wait;
+use crate::order::Tier;
 use crate::resources::{Ceiling, Resources};
 use crate::tree::{MemberId, ROOT};
 
@@ -155,6 +156,11 @@ impl Engine {
             let by_index =
                 self.cluster.search(shape, Horizon::Now, &Ceiling::default(), |_, _| true);
             assert_eq!(by_index.parts.len(), by_scan.take(shape.request.nodes as usize).count());
+            for (id, node) in self.cluster.nodes.iter().filter(|_| Tier::is_served(group.tier)) {
+                let mut fitting = self.shapes.fitting(&self.cluster, id);
+                let fits = self.cluster.fit(shape, id, &node.room_now).is_some();
+                assert_eq!(fitting.any(|(it, _)| std::ptr::eq(it, shape)), fits);
+            }
             let job = self.backlog[self.backlog.first_of(key)].next_job();
             assert_ne!(self.wait(job), Some(Wait::Turn), "job {job} fits, and was not started");
         }

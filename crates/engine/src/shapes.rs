@@ -16,6 +16,9 @@ use crate::table::{Id, Table, define_id};
 
 define_id!(pub(crate) ShapeId);
 
+/// Whether a shape may strand GPUs, and the least that it needs on one node.
+type Bulk = (bool, Size);
+
 #[derive(Clone, Debug)]
 pub(crate) struct Shape {
     pub(crate) request: Request,
@@ -110,6 +113,11 @@ impl Shape {
         hosts
     }
 
+    fn bulk(&self) -> Bulk {
+        let memory = self.least.get(ResourceId::MEMORY) / u64::from(self.request.nodes.max(1));
+        (self.ask.may_strand_gpus, Size { memory, ..Size::from(&self.ask.amounts) })
+    }
+
     /// Works out all that depends on which nodes are up.
     pub(crate) fn refit(&mut self, cluster: &Cluster) {
         let nodes = u64::from(self.request.nodes);
@@ -147,7 +155,7 @@ pub(crate) struct Shapes {
     table: Table<ShapeId, Shape>,
     /// One for each access to room that is set aside.
     by_request: FxHashMap<Request, SmallVec<ShapeId, 2>>,
-    waiting: BTreeSet<(Size, ShapeId)>,
+    waiting: BTreeSet<(Bulk, ShapeId)>,
     untried: BTreeSet<ShapeId>,
     /// An untried shape that some node had room for, and in which round.
     hopeful: Option<(ShapeId, u64)>,
@@ -212,7 +220,7 @@ impl Shapes {
     pub(crate) fn begin_waiting(&mut self, id: ShapeId) {
         self.table[id].waiting_groups += 1;
         if self.table[id].waiting_groups == 1 {
-            self.waiting.insert((Size::from(&self.table[id].ask.amounts), id));
+            self.waiting.insert((self.table[id].bulk(), id));
             self.set_untried(id, true);
         }
     }
@@ -220,7 +228,7 @@ impl Shapes {
     pub(crate) fn end_waiting(&mut self, id: ShapeId) {
         self.table[id].waiting_groups -= 1;
         if self.table[id].waiting_groups == 0 {
-            self.waiting.remove(&(Size::from(&self.table[id].ask.amounts), id));
+            self.waiting.remove(&(self.table[id].bulk(), id));
             self.set_untried(id, false);
         }
     }
@@ -262,6 +270,7 @@ impl Shapes {
             self.table[id].refit(cluster);
             self.set_untried(id, self.table[id].waiting_groups > 0);
         }
+        self.waiting = self.waiting.iter().map(|&(_, id)| (self.table[id].bulk(), id)).collect();
     }
 
     /// The waiting shapes that fit on `node` now, with what each would be booked there. Runs of
@@ -272,16 +281,19 @@ impl Shapes {
         node: NodeId,
     ) -> impl Iterator<Item = (&'a Shape, Resources)> {
         let room = &cluster[node].room_now;
-        let limit = Size::from(room);
-        let seek = |size: Size| self.waiting.range((size, ShapeId::from_index(0))..);
-        let mut entries = seek(Size::default());
+        let seek = |bulk: Bulk| self.waiting.range((bulk, ShapeId::from_index(0))..);
+        let (class, mut entries) = (cluster.class_of(node), seek(Bulk::default()));
         std::iter::from_fn(move || {
             loop {
-                let &(size, id) = entries.next().filter(|(size, _)| size.gpus <= limit.gpus)?;
-                if size.millicpus > limit.millicpus {
-                    entries = seek(Size { gpus: size.gpus + 1, ..Size::default() });
+                let &((strands, size), id) = entries.next()?;
+                let limit = if strands { Size::from(room) } else { class.open_in(room, size.gpus) };
+                if size.gpus > limit.gpus {
+                    entries = (!strands).then(|| seek((true, Size::default())))?;
+                } else if size.millicpus > limit.millicpus {
+                    entries = seek((strands, Size { gpus: size.gpus + 1, ..Size::default() }));
                 } else if size.memory > limit.memory {
-                    entries = seek(Size { millicpus: size.millicpus + 1, memory: 0, ..size });
+                    let next = Size { millicpus: size.millicpus + 1, memory: 0, ..size };
+                    entries = seek((strands, next));
                 } else if let Some(need) = cluster.fit(&self.table[id], node, room) {
                     return Some((&self.table[id], need));
                 }

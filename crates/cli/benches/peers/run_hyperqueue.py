@@ -31,7 +31,7 @@ def seconds_until_clock(client: Client, job: Job, output: Path, tasks: int = 0) 
 
 
 def main(slots: int, tasks: int) -> None:
-    with tempfile.TemporaryDirectory() as folder, LocalCluster(Path(folder), WorkerConfig(cores=slots)) as cluster:
+    with tempfile.TemporaryDirectory() as folder, LocalCluster(folder, WorkerConfig(cores=slots)) as cluster:
         client, output = cluster.client(), Path(folder) / "started"
         delays = [seconds_until_clock(client, Job(), output) for _ in range(21)]
         print("api", statistics.median(delays) * 1000)

@@ -26,8 +26,10 @@ use crate::site::{Site, eventually, run};
 use crate::timing::{is_wanted, job, median, submit_all, timed};
 use crate::workloads::{WORKLOADS, Workload};
 
-const SIZES: [u64; 2] = [10_000, 100_000];
-const JOBS_PER_NODE: u64 = 500;
+/// At the smaller size.
+const NODES: u64 = 20;
+/// The same, of the most jobs that are named one by one.
+const IDS: u64 = 10_000;
 /// What takes less is timed three times.
 const BRIEF: Duration = Duration::from_millis(200);
 
@@ -55,7 +57,7 @@ const LINES: [&str; 22] = [
     "jobs --json --user nobody",
     "show LAST",
     "why LAST",
-    "update LAST --priority 0",
+    "update FIRST --priority 0",
     "shares",
     "usage",
     "nodes",
@@ -80,7 +82,7 @@ fn measure(workload: &Workload, size: u64) -> Times {
     let mut site = Site::server(&store.collect::<String>());
     site.run("slurm install bin").ok();
     site.apply(&format!("reclaim.after = '1h'\n{}", (workload.policy)(size)));
-    let nodes = size / workload.scale / JOBS_PER_NODE;
+    let nodes = size / workload.jobs * NODES;
     stand_ins::start_fleet(&site, nodes, &Arc::default());
     let filler = site.run(&format!("submit --array 1-{nodes} --cpus {} -- sleep", stand_ins::CPUS));
     let (filler, api) = (filler.id(), site.api(""));
@@ -91,7 +93,13 @@ fn measure(workload: &Workload, size: u64) -> Times {
     for line in LINES {
         times.push(match line.strip_prefix("GET ") {
             Some(path) => (line, timed(|| api.text(path))),
-            None => (line, time(&site, &line.replace("LAST", &last.to_string()))),
+            None => (
+                line,
+                time(
+                    &site,
+                    &line.replace("FIRST", &first.to_string()).replace("LAST", &last.to_string()),
+                ),
+            ),
         });
     }
     times.push(("backup", timed(|| site.run("backup copy.db").ok())));
@@ -105,7 +113,7 @@ fn measure(workload: &Workload, size: u64) -> Times {
     let mut control = |action, ids: &[u64]| {
         timed(|| client.call(&Request::Control(action, ids.to_vec())).expect("they are jobs"))
     };
-    let ids = Vec::from_iter((first + 1..=last).take((size / workload.scale) as usize));
+    let ids = Vec::from_iter((first + 1..=last).take((size / workload.jobs * IDS) as usize));
     times.push(("holding them by id", control(Action::Hold, &ids)));
     times.push(("releasing them", control(Action::Release, &ids)));
     let (kept, cancelled) = ids.split_at(ids.len() / 10);
@@ -122,7 +130,8 @@ fn measure(workload: &Workload, size: u64) -> Times {
     times
 }
 
-fn compare(name: &str, [small, large]: [u64; 2], measure: impl Fn(u64) -> Times) {
+fn compare(name: &str, small: u64, measure: impl Fn(u64) -> Times) {
+    let large = 10 * small;
     if is_wanted(name) {
         println!("{name:<28}{small:>10}{large:>10}");
         for ((what, small), (_, large)) in measure(small).into_iter().zip(measure(large)) {
@@ -154,10 +163,10 @@ fn level_off() {
 fn main() {
     apportion_agent::machine::allow_many_files();
     for workload in &WORKLOADS {
-        compare(workload.name, SIZES.map(|it| it * workload.scale), |size| measure(workload, size));
+        compare(workload.name, workload.jobs, |size| measure(workload, size));
     }
-    compare("mesos", SIZES.map(|it| it / 10), mesos::measure);
-    compare("files", SIZES, files::measure);
+    compare("mesos", 1000, mesos::measure);
+    compare("files", 10_000, files::measure);
     if is_wanted("level") {
         level_off();
     }

@@ -10,8 +10,8 @@ const CLIENTS: u64 = 64;
 
 pub(crate) struct Workload {
     pub(crate) name: &'static str,
-    /// How many times as many jobs it has as the others.
-    pub(crate) scale: u64,
+    /// How many jobs it has, at the smaller size.
+    pub(crate) jobs: u64,
     pub(crate) is_on_postgres: bool,
     pub(crate) policy: fn(size: u64) -> String,
     pub(crate) submit: fn(&Site, first_id: u64, size: u64),
@@ -29,7 +29,7 @@ fn deep_queue(leaf: u64) -> String {
 
 const ORDINARY: Workload = Workload {
     name: "ordinary",
-    scale: 1,
+    jobs: 10_000,
     is_on_postgres: false,
     policy: |_| String::new(),
     submit: |site, _, size| submit_all(site, size, CLIENTS, |it| usual(it, 70)),
@@ -72,12 +72,13 @@ pub(crate) const WORKLOADS: [Workload; 8] = [
     },
     Workload {
         name: "array",
-        scale: 10,
+        jobs: 100_000,
         submit: |site, _, size| drop(site.run(&format!("submit --array 1-{size} -- true")).ok()),
         ..ORDINARY
     },
     Workload {
         name: "environments",
+        jobs: 1000,
         submit: |site, _, size| {
             submit_all(site, size, CLIENTS, |number| {
                 let mut job = job(&["true"], 64 << 10);
@@ -87,5 +88,5 @@ pub(crate) const WORKLOADS: [Workload; 8] = [
         },
         ..ORDINARY
     },
-    Workload { name: "postgres", is_on_postgres: true, ..ORDINARY },
+    Workload { name: "postgres", jobs: 3000, is_on_postgres: true, ..ORDINARY },
 ];

@@ -1,11 +1,11 @@
 //! `sshare`, and the listings of `sacctmgr`. An account is a queue, and the policy file defines them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
 
 use anyhow::{Result, bail};
 use apportion_api::ShareRow;
-use apportion_engine::{ANY, Credential, Policy, Principal, Weight};
+use apportion_engine::{ANY, Credential, Identity, Policy, Principal, Weight};
 use apportion_notation::policy::Orders;
 use apportion_notation::quantity::show_number;
 use apportion_server::identity_of;
@@ -99,25 +99,30 @@ fn associations(policy: &Policy, shares: &[ShareRow], users: &[String]) -> Vec<A
         .map(identity_of)
         .map(|it| (policy.route(None, "default", &it, false).ok(), it))
         .collect_vec();
-    let share =
-        |kind: &str, path: &str| shares.iter().find(|it| it.kind == kind && it.path == path);
+    let shares: HashMap<_, _> = shares.iter().map(|it| ((&*it.kind, &*it.path), it)).collect();
+    let usage = |kind: &str, path: &str| shares.get(&(kind, path)).map_or(0.0, |it| it.usage);
     let queues = policy
         .queues
         .iter()
         .map(|it| (&*it.path, if let Weight::Fixed(weight) = it.weight { weight } else { 1.0 }));
     let mut all = Vec::new();
     for (queue, weight) in [("", 1.0)].into_iter().chain(queues.sorted_by_key(|it| it.0)) {
-        let usage = share("queue", queue).map_or(0.0, |it| it.usage);
-        all.push(Association { queue: queue.to_owned(), weight, usage, ..Association::default() });
+        let own = Association { queue: queue.to_owned(), weight, ..Association::default() };
+        all.push(Association { usage: usage("queue", queue), ..own });
+        // Routing goes through the whole policy, so it is asked only about those whom it may admit.
+        let members = policy.members(queue);
+        let admins = policy.queues_over(queue).flat_map(|it| &it.admins).cloned().collect_vec();
+        let may_enter =
+            |it: &Identity| members.is_none_or(|all| it.is_among(all)) || it.is_among(&admins);
         for (usual, identity) in &users {
             if usual.as_deref() == Some(queue)
                 || (!queue.is_empty()
+                    && may_enter(identity)
                     && policy.route(Some(queue), "default", identity, false).is_ok())
             {
                 let (user, default_queue) =
                     (identity.user.clone(), usual.clone().unwrap_or_default());
-                let usage = share("user", format!("{queue}/{user}").trim_start_matches('/'))
-                    .map_or(0.0, |it| it.usage);
+                let usage = usage("user", format!("{queue}/{user}").trim_start_matches('/'));
                 let weight = policy.user(&user).cloned().unwrap_or_default().weight;
                 all.push(Association {
                     queue: queue.to_owned(),
@@ -159,16 +164,15 @@ fn sshare(options: &Options, orders: Orders) -> Result<u8> {
             .to_owned()
     };
     let is_root = |it: &Association| it.queue.is_empty() && it.user.is_empty();
+    let asked = associations(&policy, &shares, &users);
+    let others = if users.is_empty() { Vec::new() } else { associations(&policy, &shares, &[]) };
+    let ranks: HashMap<_, _> = ranks.iter().map(|row| (&*row.who, row.tree_rank)).collect();
     let everyone =
-        [associations(&policy, &shares, &[]), associations(&policy, &shares, &users)].concat();
-    let everyone = everyone.iter().filter(|it| !is_root(it)).unique_by(|it| (&it.queue, &it.user));
+        asked.iter().chain(&others).filter(|it| !is_root(it)).unique_by(|it| (&it.queue, &it.user));
     let totals = everyone.map(|it| (parent(it), it.weight)).into_grouping_map().sum();
-    let rows = associations(&policy, &shares, &users).into_iter().map(|it| {
+    let rows = asked.into_iter().map(|it| {
         let path = format!("{}/{}", it.queue, it.user);
-        let rank = ranks
-            .iter()
-            .find(|row| row.who == path.trim_start_matches('/'))
-            .and_then(|it| it.tree_rank);
+        let rank = ranks.get(path.trim_start_matches('/')).copied().flatten();
         let part = if is_root(&it) {
             1.0
         } else {

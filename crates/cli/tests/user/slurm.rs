@@ -164,3 +164,26 @@ fn whatever_is_wrong_with_a_directive_its_line_is_named() {
         slurm(&site, "sbatch job.sh").refused("job.sh, line 2: ");
     }
 }
+
+#[test]
+fn waiting_tasks_are_listed_in_runs_however_many_there_are() {
+    let site = Site::up("--cpus 1", "");
+    let array = sbatch(&site, "-a 1-1000000", UNTIL_GO);
+    let odd = sbatch(&site, "-H -a 1-3001:2,4000-9000", "true");
+    site.await_state(array + 1, "running");
+    site.run(&format!("hold {} {}", array + 1999, array + 2000)).ok();
+    site.run(&format!("cancel {}", array + 5000)).ok();
+    let singles: Vec<_> = (1..=3001).step_by(2).map(|it| it.to_string()).collect();
+    let expected = [
+        format!("{array}_[2-1998] Resources"),
+        format!("{array}_[1999-2000] JobHeldUser"),
+        format!("{array}_[2001-4999,5001-1000000] Resources"),
+        format!("{odd}_[{},4000-9000] JobHeldUser", singles.join(",")),
+        format!("{array}_1 None"),
+    ];
+    assert_eq!(slurm(&site, "squeue -ho '%i %r'").ok(), expected.join("\n") + "\n");
+    assert_eq!(slurm(&site, &format!("squeue -hrj {odd} -o %K")).ok().lines().count(), 1501 + 5001);
+    slurm(&site, "scancel --me").ok();
+    assert_eq!(site.ended(array)["tasks"]["cancelled"], 1_000_000);
+    assert_eq!(site.ended(odd)["tasks"]["cancelled"], 1501 + 5001);
+}

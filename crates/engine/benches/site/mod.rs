@@ -227,6 +227,16 @@ impl Site {
         self.now = self.now + self.engine.policy().reclaim.after.expect("reclaim is on");
     }
 
+    /// Ends every job that has been evicted, and no other, so that the claimants start.
+    pub(crate) fn finish_evicted(&mut self) {
+        for (job, id) in self.jobs.iter_mut().zip(0..) {
+            if job.evicted && std::mem::replace(&mut job.ends, Time::NEVER) != Time::NEVER {
+                self.engine.finish(self.now, JobId(id), Outcome::Requeued);
+            }
+        }
+        self.cycle();
+    }
+
     /// Each follows a submission to the full cluster.
     pub(crate) fn cycle_in_vain(&mut self, count: u32) {
         for _ in 0..count {

@@ -136,6 +136,16 @@ impl Class {
         Size { gpus, millicpus, memory }
     }
 
+    /// The most of `room` that a job with so many GPUs may take. The reverse of [`Self::room_required`].
+    pub(crate) fn open_in(&self, room: &Resources, gpus: u64) -> Size {
+        let idle = room.get(ResourceId::GPU);
+        let [millicpus, memory] = self.kept_per_gpu.map(|(it, kept)| {
+            let beyond_others = room.get(it).saturating_sub(idle.saturating_sub(gpus) * kept);
+            beyond_others.max(gpus.saturating_mul(kept)).min(room.get(it))
+        });
+        Size { gpus: idle, millicpus, memory }
+    }
+
     /// Whether booking `need` releases CPU or memory that was kept for its GPUs.
     pub(crate) fn releases_kept_room(&self, need: &Resources) -> bool {
         let gpus = need.get(ResourceId::GPU);

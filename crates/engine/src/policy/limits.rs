@@ -106,30 +106,41 @@ impl Policy {
         capacity: &Amounts,
         present: &BTreeMap<String, Amounts>,
     ) -> Limits {
-        let mut limits = Limits::default();
-        let mut children = BTreeMap::<&str, BTreeSet<&str>>::new();
         let paths = self.queues_and_templates().map(|queue| &queue.path).chain(present.keys());
-        for path in paths.flat_map(|it| Queue::lineage(it)).filter(|it| !Queue::is_template(it)) {
-            children.entry(Queue::lineage(path).nth(1).unwrap_or("")).or_default().insert(path);
-            let set_aside = present.get(path).cloned().unwrap_or_default();
-            limits.queues.insert(path.to_owned(), QueueLimits { set_aside, ..Default::default() });
+        let mut all = BTreeSet::from([""]);
+        for path in paths {
+            let mut above = Queue::lineage(path).filter(|it| !Queue::is_template(it));
+            above.all(|path| all.insert(path));
         }
-        let mut queues: BTreeMap<_, _> =
-            self.queues.iter().map(|it| (it.path.as_str(), it)).collect();
-        for &path in children.values().flatten() {
-            if !queues.contains_key(path) {
-                queues.extend(self.template_for(path).map(|template| (path, template)));
-            }
+        let listed: BTreeMap<_, _> = self.queues.iter().map(|it| (it.path.as_str(), it)).collect();
+        let place = |path| Place {
+            path,
+            queue: listed.get(path).copied().or_else(|| self.template_for(path)),
+            set_aside: present.get(path).cloned().unwrap_or_default(),
+            children: Vec::new(),
+        };
+        let mut places: Vec<_> = all.into_iter().map(place).collect();
+        for child in 1..places.len() {
+            let parent = Queue::lineage(places[child].path).nth(1).unwrap_or("");
+            let parent = places.partition_point(|place| place.path < parent);
+            places[parent].children.push(child);
         }
+
+        let unlimited =
+            |it: &Place| QueueLimits { set_aside: it.set_aside.clone(), ..Default::default() };
+        let (mut found, mut oversubscribed) =
+            (Vec::from_iter(places.iter().map(unlimited)), Vec::new());
         let resources: BTreeSet<&String> = capacity.keys().chain(self.named_resources()).collect();
         for resource in resources {
             let cluster = capacity.get(resource).copied().unwrap_or(0);
-            let (queues, children) = (&queues, &children);
-            let resolver = Resolver { policy: self, queues, children, present, resource, cluster };
-            resolver.divide("", cluster, cluster, &mut limits);
+            let resolver = Resolver::new(self, &places, resource, cluster);
+            resolver.divide(0, (cluster, cluster), &mut found, &mut oversubscribed);
         }
-        limits.max_protected = self.amounts(&self.max_protected, capacity);
-        limits
+        Limits {
+            queues: places.iter().map(|it| it.path.to_owned()).zip(found).skip(1).collect(),
+            max_protected: self.amounts(&self.max_protected, capacity),
+            oversubscribed,
+        }
     }
 
     /// What a limit that has no parent comes to.
@@ -201,39 +212,94 @@ fn part(whole: u64, numerator: f64, denominator: f64) -> u64 {
     (u128::from(whole) * millionths(numerator) / millionths(denominator).max(1)) as u64
 }
 
+/// A queue, whether or not the policy lists it. They are numbered in order of path, so the root is
+/// first, and each comes before its children.
+struct Place<'a> {
+    path: &'a str,
+    queue: Option<&'a Queue>,
+    set_aside: Amounts,
+    children: Vec<usize>,
+}
+
+/// What a queue and all below it say of one resource.
+#[derive(Clone, Copy, Default)]
+struct Subtree {
+    set_aside: u64,
+    /// To its children.
+    promised: u64,
+    is_guaranteed: bool,
+    /// The same, of memory if this is CPUs, and the other way round.
+    other_is_guaranteed: bool,
+}
+
 /// Resolves one resource, from the root down.
 struct Resolver<'a> {
     policy: &'a Policy,
-    queues: &'a BTreeMap<&'a str, &'a Queue>,
-    children: &'a BTreeMap<&'a str, BTreeSet<&'a str>>,
-    present: &'a BTreeMap<String, Amounts>,
+    places: &'a [Place<'a>],
+    subtrees: Vec<Subtree>,
     resource: &'a str,
     cluster: u64,
 }
 
-struct Child<'a> {
-    path: &'a str,
+struct Child {
+    place: usize,
     stated: Option<Bound>,
     granted: u64,
     max: Option<u64>,
 }
 
-impl Resolver<'_> {
-    fn divide(&self, parent: &str, guarantee: u64, max: u64, limits: &mut Limits) {
-        let child = |path| {
-            let own_max = self.bound(path, |queue| &queue.max).map(|it| it.firm(max, self.cluster));
+impl<'a> Resolver<'a> {
+    fn new(policy: &'a Policy, places: &'a [Place<'a>], resource: &'a str, cluster: u64) -> Self {
+        let other = match resource {
+            names::CPU => Some(names::MEMORY),
+            names::MEMORY => Some(names::CPU),
+            _ => None,
+        };
+        let subtrees = vec![Subtree::default(); places.len()];
+        let mut resolver = Self { policy, places, subtrees, resource, cluster };
+        for (number, place) in places.iter().enumerate().rev() {
+            let states =
+                |it| place.queue.is_some_and(|own| policy.bound(&own.guarantee, it).is_some());
+            let mut subtree = Subtree {
+                set_aside: place.set_aside.get(resource).copied().unwrap_or(0),
+                promised: 0,
+                is_guaranteed: states(resource),
+                other_is_guaranteed: other.is_some_and(states),
+            };
+            for &child in &place.children {
+                let below = resolver.subtrees[child];
+                subtree.set_aside += below.set_aside;
+                subtree.promised = subtree.promised.saturating_add(resolver.promised(child, 0));
+                subtree.is_guaranteed |= below.is_guaranteed;
+                subtree.other_is_guaranteed |= below.other_is_guaranteed;
+            }
+            resolver.subtrees[number] = subtree;
+        }
+        resolver
+    }
+
+    fn divide(
+        &self,
+        parent: usize,
+        (guarantee, max): (u64, u64),
+        found: &mut [QueueLimits],
+        oversubscribed: &mut Vec<Oversubscription>,
+    ) {
+        let child = |&place: &usize| {
+            let own_max =
+                self.bound(place, |queue| &queue.max).map(|it| it.firm(max, self.cluster));
             Child {
-                path,
-                stated: self.bound(path, |queue| &queue.guarantee),
-                granted: self.promised(path, guarantee).min(own_max.unwrap_or(u64::MAX)),
+                place,
+                stated: self.bound(place, |queue| &queue.guarantee),
+                granted: self.promised(place, guarantee).min(own_max.unwrap_or(u64::MAX)),
                 max: own_max.map(|own| own.min(max)),
             }
         };
-        let mut children: Vec<_> = self.children_of(parent).map(child).collect();
+        let mut children: Vec<_> = self.places[parent].children.iter().map(child).collect();
         let total: u128 = children.iter().map(|child| u128::from(child.granted)).sum();
         if total > u128::from(guarantee) {
-            limits.oversubscribed.push(Oversubscription {
-                parent: parent.to_owned(),
+            oversubscribed.push(Oversubscription {
+                parent: self.places[parent].path.to_owned(),
                 resource: self.resource.to_owned(),
                 promised: u64::try_from(total).unwrap_or(u64::MAX),
                 available: guarantee,
@@ -244,15 +310,17 @@ impl Resolver<'_> {
         }
         self.share_the_rest(&mut children, guarantee);
 
-        for Child { path, stated, granted, max: own_max } in children {
-            let held_to_it = stated.is_some() && !self.queues[path].surplus;
+        for Child { place, stated, granted, max: own_max } in children {
+            let held_to_it = stated.and(self.places[place].queue).is_some_and(|it| !it.surplus);
             let own_max = if held_to_it { Some(granted.min(max)) } else { own_max };
-            let queue = limits.queues.get_mut(path).expect("every path was entered");
-            if granted > 0 && !self.would_narrow(path) {
-                queue.guarantee.insert(self.resource.to_owned(), granted);
+            // A guarantee covers work only until one of its amounts is used up. So the memory that is
+            // set aside must not join a guarantee of CPUs alone, nor the other way round.
+            let Subtree { is_guaranteed, other_is_guaranteed, .. } = self.subtrees[place];
+            if granted > 0 && (is_guaranteed || !other_is_guaranteed) {
+                found[place].guarantee.insert(self.resource.to_owned(), granted);
             }
-            queue.max.extend(own_max.map(|amount| (self.resource.to_owned(), amount)));
-            self.divide(path, granted, own_max.unwrap_or(max), limits);
+            found[place].max.extend(own_max.map(|amount| (self.resource.to_owned(), amount)));
+            self.divide(place, (granted, own_max.unwrap_or(max)), found, oversubscribed);
         }
     }
 
@@ -286,43 +354,13 @@ impl Resolver<'_> {
     }
 
     /// A child's guarantee means nothing unless its parent is due at least as much.
-    fn promised(&self, path: &str, parent: u64) -> u64 {
-        let below =
-            || self.children_of(path).map(|it| self.promised(it, 0)).fold(0, u64::saturating_add);
-        let own =
-            self.bound(path, |queue| &queue.guarantee).map(|it| it.firm(parent, self.cluster));
-        own.unwrap_or_else(below).max(self.set_aside_within(path))
+    fn promised(&self, place: usize, parent: u64) -> u64 {
+        let own = self.bound(place, |queue| &queue.guarantee);
+        let Subtree { set_aside, promised, .. } = self.subtrees[place];
+        own.map_or(promised, |it| it.firm(parent, self.cluster)).max(set_aside)
     }
 
-    /// A guarantee covers work only until one of its amounts is used up. So the memory that is set
-    /// aside must not join a guarantee of CPUs alone, nor the other way round.
-    fn would_narrow(&self, path: &str) -> bool {
-        let other = match self.resource {
-            names::CPU => names::MEMORY,
-            names::MEMORY => names::CPU,
-            _ => return false,
-        };
-        !self.is_stated_within(path, self.resource) && self.is_stated_within(path, other)
-    }
-
-    fn is_stated_within(&self, path: &str, resource: &str) -> bool {
-        self.queues.get(path).is_some_and(|it| self.policy.bound(&it.guarantee, resource).is_some())
-            || self.children_of(path).any(|child| self.is_stated_within(child, resource))
-    }
-
-    fn set_aside_within(&self, path: &str) -> u64 {
-        let own = self.present.get(path).and_then(|amounts| amounts.get(self.resource));
-        own.into_iter()
-            .copied()
-            .chain(self.children_of(path).map(|it| self.set_aside_within(it)))
-            .sum()
-    }
-
-    fn children_of(&self, path: &str) -> impl Iterator<Item = &str> {
-        self.children.get(path).into_iter().flatten().copied()
-    }
-
-    fn bound(&self, path: &str, limit: fn(&Queue) -> &Limit) -> Option<Bound> {
-        self.policy.bound(limit(self.queues.get(path)?), self.resource)
+    fn bound(&self, place: usize, limit: fn(&Queue) -> &Limit) -> Option<Bound> {
+        self.policy.bound(limit(self.places[place].queue?), self.resource)
     }
 }

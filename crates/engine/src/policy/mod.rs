@@ -187,7 +187,19 @@ impl Policy {
 
     /// The settings of a queue and of each above it that has any, the nearest first.
     pub fn queues_over<'a>(&'a self, path: &'a str) -> impl Iterator<Item = &'a Queue> {
-        Queue::lineage(path).filter_map(|path| self.queue(path))
+        Queue::lineage(path).filter_map(self.queue_among_those_over(path))
+    }
+
+    /// [`Self::queue`] for a queue and those above it, which goes through a long list only once.
+    pub(crate) fn queue_among_those_over<'a>(
+        &'a self,
+        path: &str,
+    ) -> impl Fn(&str) -> Option<&'a Queue> + use<'a> {
+        let over: Vec<_> =
+            self.queues.iter().filter(|it| Queue::is_within(path, &it.path)).collect();
+        move |path| {
+            over.iter().copied().find(|it| it.path == path).or_else(|| self.template_for(path))
+        }
     }
 
     /// The queues that are listed, then the templates.
@@ -207,8 +219,8 @@ impl Policy {
 
     /// Whether the queue is listed, or is above one that is or above a template.
     pub fn has_queue(&self, path: &str) -> bool {
-        let mut known = self.queues_and_templates().flat_map(|queue| Queue::lineage(&queue.path));
-        known.any(|known| known == path) && !Queue::is_template(path)
+        self.queues_and_templates().any(|queue| Queue::is_within(&queue.path, path))
+            && !Queue::is_template(path)
     }
 
     /// How the children of a queue are ordered.

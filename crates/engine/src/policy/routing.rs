@@ -139,7 +139,8 @@ impl Policy {
                 path.to_owned()
             }
         };
-        let is_stopped = |path: &&str| self.queue(path).is_some_and(|queue| queue.stopped);
+        let queue = self.queue_among_those_over(&path);
+        let is_stopped = |path: &&str| queue(path).is_some_and(|queue| queue.stopped);
         let stopped = Queue::lineage(&path).find(is_stopped).map(str::to_owned);
         stopped.map_or(Ok(path), |stopped| Err(RouteError::Stopped(stopped)))
     }
