@@ -50,8 +50,9 @@ for _ in $(seq 120); do
     sleep 0.5
 done
 
+# Its arguments are lines of a submit file.
 submit() {
-    condor_submit -terse should_transfer_files=NO request_memory=1 request_disk=1 log=log "$@" /dev/null >/dev/null
+    printf '%s\n' should_transfer_files=NO request_memory=1 request_disk=1 log=log "$@" | condor_submit - >/dev/null
 }
 
 # Prints the work's name, and the expression worked out with `ns` since the given time.
@@ -63,16 +64,16 @@ round() {
     cd work
     for _ in 1 2 3 4 5; do
         start=$(date +%s%N)
-        submit executable=/bin/date arguments=+%s%N output=started -queue 1
+        submit executable=/bin/date arguments=+%s%N output=started queue
         condor_wait -wait 120 log >/dev/null
         report command "$start" "ns / 1e6" "$(<started)"
     done
     start=$(date +%s%N)
-    submit executable=/bin/true -queue "$1"
+    submit executable=/bin/true "queue $1"
     condor_wait -wait 600 log >/dev/null
     report array "$start" "$1 * 1e9 / ns"
     start=$(date +%s%N)
-    for _ in $(seq 50); do submit executable=/bin/true hold=true -queue 1; done
+    for _ in $(seq 50); do submit executable=/bin/true hold=true queue; done
     report submissions "$start" "50 * 1e9 / ns"
 }
 

@@ -3,6 +3,7 @@
 Usage: run_hyperqueue.py SLOTS TASKS
 """
 
+import os
 import statistics
 import sys
 import tempfile
@@ -12,7 +13,8 @@ from pathlib import Path
 from hyperqueue import Client, Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
 
-PAUSE_S = 0.05
+# With less, its scheduler holds every other job back for 20 ms.
+PAUSE_S = 0.3
 PATIENCE_S = 600
 
 
@@ -31,11 +33,18 @@ def seconds_until_clock(client: Client, job: Job, output: Path, tasks: int = 0) 
 
 
 def main(slots: int, tasks: int) -> None:
+    # Its server describes itself on standard output, which is for the figures.
+    with os.fdopen(os.dup(1), "w") as figures:
+        os.dup2(2, 1)
+        figures.write(measure(slots, tasks))
+
+
+def measure(slots: int, tasks: int) -> str:
     with tempfile.TemporaryDirectory() as folder, LocalCluster(folder, WorkerConfig(cores=slots)) as cluster:
         client, output = cluster.client(), Path(folder) / "started"
-        delays = [seconds_until_clock(client, Job(), output) for _ in range(21)]
-        print("api", statistics.median(delays) * 1000)
-        print("array", tasks / seconds_until_clock(client, Job(), output, tasks))
+        delays = [seconds_until_clock(client, Job(), output) for _ in range(11)]
+        rate = tasks / seconds_until_clock(client, Job(), output, tasks)
+        return f"api {statistics.median(delays) * 1000}\narray {rate}\n"
 
 
 if __name__ == "__main__":
