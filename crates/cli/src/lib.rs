@@ -40,6 +40,8 @@ struct Cli {
     command: Command,
 }
 
+// Only the command that is called has its options built. A doc comment on a struct of options would
+// then replace that command's headline.
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 enum Command {

@@ -8,9 +8,9 @@ mod site;
 
 use std::time::{Duration, Instant};
 
-use apportion_engine::{OrderBy, Request};
+use apportion_engine::OrderBy;
 
-use crate::site::{FULL, MIXED, PLAIN, Site, Size, Workload};
+use crate::site::{FULL, MIXED, PLAIN, SHAPES, Site, Size, Workload};
 
 const PLACEMENTS: u64 = 300_000;
 const SECOND: Duration = Duration::from_secs(1);
@@ -74,19 +74,11 @@ fn reclaim_half(site: &mut Site) {
 
 /// Odd sites, each at a tenth of its size and at its size, where the rate should be much the same.
 fn awkward() {
-    let odd = |random: &mut fastrand::Rng| Request {
-        memory: Some(random.u64(1 << 30..8 << 30)),
-        ..(MIXED.request)(random)
-    };
     for (label, workload, size) in [
         ("the mixed site", MIXED, FULL),
         ("10,000 users", MIXED, Size { users: 10_000, ..FULL }),
         ("a tree 20 deep", Workload { depth: 17, ..MIXED }, FULL),
-        (
-            "nearly every job a different shape",
-            Workload { request: odd, requests_per_user: 1000, ..MIXED },
-            Size { waiting: 100_000, ..FULL },
-        ),
+        (SHAPES.description, SHAPES, Size { waiting: 100_000, ..FULL }),
     ] {
         println!("{label}");
         let tenth =

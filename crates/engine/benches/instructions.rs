@@ -6,7 +6,7 @@ mod site;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use crate::site::{MIXED, PLAIN, Site, Size, Workload};
+use crate::site::{MIXED, PLAIN, SHAPES, Site, Size, Workload};
 
 const SIZE: Size = Size { nodes: 100, users: 20, waiting: 4000 };
 /// For another compiler or C library. A count that falls by more should be lowered here.
@@ -23,10 +23,11 @@ const fn path(name: &'static str, workload: Workload, millions: f64, work: fn(&m
     Path { name, workload, millions, work }
 }
 
-const PATHS: [Path; 5] = [
+const PATHS: [Path; 6] = [
     path("submission", MIXED, 58.3, |site| site.add_jobs(10_000)),
     path("plain turnover", PLAIN, 91.4, |site| site.play(500, Duration::from_secs(1))),
     path("mixed turnover", MIXED, 421.7, |site| site.play(500, Duration::from_secs(1))),
+    path("many shapes", SHAPES, 1.0, |site| site.play(100, Duration::from_secs(1))),
     path("cycles in vain", MIXED, 32.0, |site| site.cycle_in_vain(20)),
     path("reclaim", MIXED, 60.9, |site| {
         site.add_newcomer();

@@ -4,7 +4,7 @@ use std::ops::{ControlFlow, RangeInclusive};
 use std::time::{Duration, Instant};
 
 use apportion_api::{Arrays, Failure, JobFilter, JobRow, Progress, State};
-use apportion_store::records::{Course, Submission};
+use apportion_store::records::{Condition, Course, Submission};
 use apportion_store::{Courses, Reader, Search, Stage};
 use itertools::Either;
 
@@ -199,16 +199,24 @@ impl Page<'_> {
         tasks: RangeInclusive<u64>,
     ) -> Result<Vec<(u64, u64)>, Fault> {
         let (held, mut runs) = (self.store.held(array.id)?, Vec::<(u64, u64)>::new());
+        // Of the tasks that are not held, these may wait for another reason than their neighbours.
+        let awaits_counterparts =
+            array.job.conditions.iter().flatten().any(|it| matches!(it, Condition::Counterpart(_)));
+        let begun = listing::tally(array).total() - listing::tally(array).pending + held.len();
+        let within_throttle = array.job.throttle.map_or(0, |most| begun + 2 * u64::from(most));
+        let singles = if awaits_counterparts { u64::MAX } else { within_throttle };
         let mut previous = None;
         for (task, index) in tasks.clone().zip(array.indexes_from(*tasks.start())) {
-            let is_untouched =
-                course.attempts_of(task).is_empty() && course.cancellation_of(task).is_none();
-            let is_held = held.contains((task - array.tasks.start()) as u32);
+            let offset = task - array.tasks.start();
+            let is_held = held.contains(offset as u32);
+            let may_fold = (is_held || offset >= singles)
+                && course.attempts_of(task).is_empty()
+                && course.cancellation_of(task).is_none();
             match runs.last_mut() {
-                Some(run) if is_untouched && previous == Some((index, is_held)) => run.1 = task,
+                Some(run) if may_fold && previous == Some((index, is_held)) => run.1 = task,
                 _ => runs.push((task, task)),
             }
-            previous = is_untouched.then_some((index + 1, is_held));
+            previous = may_fold.then_some((index + 1, is_held));
         }
         Ok(runs)
     }

@@ -33,7 +33,7 @@ const CLOCK: [&str; 2] = ["date", "+%s%N"];
 
 /// Those that the peers' scripts print too are named as they are there.
 const WORK: [(&str, &str); 6] = [
-    ("array", "Jobs of /bin/true a second"),
+    ("array", "Jobs of /bin/true a second, over 5,000, or 320 for Slurm and HTCondor"),
     ("command", "Submit to process start by a command, in ms"),
     ("api", "The same by the API"),
     ("submissions", "Submissions a second by a command"),

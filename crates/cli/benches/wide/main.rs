@@ -35,7 +35,7 @@ const BRIEF: Duration = Duration::from_millis(200);
 
 type Times = Vec<(&'static str, Duration)>;
 
-/// `line` is one of ours, or of Slurm's. It must succeed.
+/// `line` is one of ours, or of Slurm's. It must succeed, and do as much each time.
 fn time(site: &Site, line: &str) -> Duration {
     let once = || {
         let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
@@ -78,8 +78,8 @@ const LINES: [&str; 22] = [
 /// On a cluster of stand-ins that is full until the end.
 fn measure(workload: &Workload, size: u64) -> Times {
     let database = workload.is_on_postgres.then(Postgres::start);
-    let store = database.iter().map(|it| format!("--store {}", it.database()));
-    let mut site = Site::server(&store.collect::<String>());
+    let store: String = database.iter().map(|it| format!("--store {}", it.database())).collect();
+    let mut site = Site::server(&store);
     site.run("slurm install bin").ok();
     site.apply(&format!("reclaim.after = '1h'\n{}", (workload.policy)(size)));
     let nodes = size / workload.jobs * NODES;
@@ -102,7 +102,7 @@ fn measure(workload: &Workload, size: u64) -> Times {
             ),
         });
     }
-    times.push(("backup", timed(|| site.run("backup copy.db").ok())));
+    times.push(("backup", timed(|| site.run(&format!("backup copy.db {store}")).ok())));
     let line = site.stop("server", Signal::SIGKILL);
     let restart = timed(|| {
         site.start(&line);
@@ -124,7 +124,6 @@ fn measure(workload: &Workload, size: u64) -> Times {
         run(site.command("wait").args(kept.iter().map(u64::to_string))).ok()
     });
     times.push(("running the rest", running));
-    times.push(("scancel --me", time(&site, "scancel --me")));
     times.push(("simulate --history", time(&site, "simulate --history")));
     site.abandon();
     times
@@ -162,7 +161,12 @@ fn level_off() {
 
 fn main() {
     apportion_agent::machine::allow_many_files();
+    let has_postgres = std::path::Path::new("/usr/lib/postgresql").exists();
     for workload in &WORKLOADS {
+        if workload.is_on_postgres && !has_postgres {
+            println!("skipping PostgreSQL: it is not installed");
+            continue;
+        }
         compare(workload.name, workload.jobs, |size| measure(workload, size));
     }
     compare("mesos", 1000, mesos::measure);

@@ -1,5 +1,6 @@
 //! Which jobs a command is about.
 
+use std::cmp::Reverse;
 use std::fmt;
 
 use anyhow::{Result, anyhow};
@@ -9,7 +10,7 @@ use itertools::Itertools;
 use super::environment::own_name;
 use super::options::Options;
 use super::{cluster, fields, sizing, values};
-use crate::connection::Connection;
+use crate::connection::{Connection, last_id};
 
 /// `7`, `7_3` or `7_[4-9]`.
 #[derive(Clone, Debug)]
@@ -222,8 +223,9 @@ impl Selection {
         for job in &self.jobs {
             found.extend(job.rows(connection, &filter)?);
         }
-        found.sort_by_key(|it| it.id);
-        found.dedup_by_key(|it| it.id);
+        // A task may be named both by itself and with its array.
+        found.sort_by_key(|it| (it.id, Reverse(last_id(it))));
+        found.dedup_by(|row, before| last_id(row) <= last_id(before));
         if self.jobs.is_empty() {
             found = connection.all_jobs(&filter)?;
         }

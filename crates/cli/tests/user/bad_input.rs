@@ -127,3 +127,29 @@ fn a_garbled_or_oversized_message_ends_only_its_own_connection() {
     }
     assert_eq!(site.run("run -- echo still here").ok(), "still here\n");
 }
+
+#[test]
+fn each_commands_help_starts_as_it_is_listed() {
+    let site = Site::new();
+    let listing = site.run("--help").ok();
+    let commands = listing.lines().skip_while(|it| *it != "Commands:").skip(1);
+    let commands = commands.take_while(|it| !it.trim_start().starts_with("help "));
+    let commands: Vec<_> =
+        commands.filter_map(|it| it.strip_prefix("  ")?.split_once(' ')).collect();
+    assert!(commands.len() > 30, "{listing}");
+    for (name, headline) in commands.into_iter().filter(|it| !it.0.is_empty()) {
+        assert!(site.run(&format!("{name} --help")).ok().starts_with(headline.trim()), "{name}");
+    }
+}
+
+#[test]
+fn a_request_that_the_server_does_not_know_is_refused_in_words() {
+    use apportion_api::{Failure, Hello, Response, Role, folder, frame};
+
+    let site = Site::up("", "");
+    let mut stream = folder::connect(&site.state).unwrap();
+    frame::write(&mut stream, &Hello::from(Role::Client)).unwrap();
+    frame::write(&mut stream, &"Novel").unwrap();
+    let refusal = frame::read::<Result<Response, Failure>>(&mut stream).unwrap().unwrap_err();
+    assert!(refusal.to_string().contains("another release"), "{refusal}");
+}

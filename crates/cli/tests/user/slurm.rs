@@ -187,3 +187,21 @@ fn waiting_tasks_are_listed_in_runs_however_many_there_are() {
     assert_eq!(site.ended(array)["tasks"]["cancelled"], 1_000_000);
     assert_eq!(site.ended(odd)["tasks"]["cancelled"], 1501 + 5001);
 }
+
+#[test]
+fn a_run_of_tasks_ends_where_their_reason_does_and_no_task_is_listed_twice() {
+    let site = Site::up("--cpus 1", "");
+    let first = sbatch(&site, "-H -a 0-5", "true");
+    let throttled = sbatch(&site, "-H -a 1-900%2", "true");
+    let follower = sbatch(&site, &format!("-H -a 0-5 -d aftercorr:{first}"), "true");
+    site.run(&format!("release {} {}", first + 3, first + 4)).ok();
+    site.run(&format!("wait {} {}", first + 3, first + 4)).ok();
+    site.await_state(sbatch(&site, "", UNTIL_GO), "running");
+    site.run(&format!("release {throttled} {follower}")).ok();
+    let listed = |jobs: String| slurm(&site, &format!("squeue -hj {jobs} -o '%K %r'")).ok();
+    assert_eq!(listed(throttled.to_string()), "1-2%2 Resources\n3-900%2 JobArrayTaskLimit\n");
+    assert_eq!(listed(follower.to_string()), "0-1 Dependency\n2-3 Resources\n4-5 Dependency\n");
+    for task in [first + 1, first + 2] {
+        assert_eq!(listed(format!("{task},{first}")), "0-1,4-5 JobHeldUser\n");
+    }
+}

@@ -74,6 +74,14 @@ pub(crate) const MIXED: Workload = Workload {
     array_size: 1,
 };
 
+pub(crate) const SHAPES: Workload = Workload {
+    name: "shapes",
+    description: "nearly every job a different shape",
+    request: |random| Request { memory: Some(random.u64(GIB..8 * GIB)), ..(MIXED.request)(random) },
+    requests_per_user: 1000,
+    ..MIXED
+};
+
 fn part(percent: f64) -> Limit {
     Limit::Every(Bound::Percentage(Percentage { percent, of: Base::Cluster }))
 }

@@ -72,6 +72,7 @@ impl<'a> Draft<'a> {
         if self.engine.is_past_a_cap(self.app) {
             return None;
         }
+        lessons.by_claimant.get_mut(&self.key()).into_iter().for_each(Lesson::forget_if_cheap);
         let mut paper = Paper::new(self.engine);
         let found = self.find_nodes(donors, &mut paper, lessons)
             && self

@@ -4,6 +4,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::search::Trail;
+use crate::accounts::BadgeId;
+use crate::backlog::GroupKey;
 use crate::cluster::NodeId;
 use crate::job::Request;
 use crate::shapes::{ShapeId, Shapes};
@@ -11,6 +13,9 @@ use crate::tree::MemberId;
 
 /// How many of an app's failures are remembered.
 const FAILURES: usize = 32;
+/// Each claim leaves in doubt some of what was learned before it. So all is learned afresh, until
+/// there have been so many like claims that this would be slow.
+const FRESH_CLAIMS: usize = 32;
 
 /// What holds for all of one app's claims of one shape.
 #[derive(Default)]
@@ -18,8 +23,17 @@ pub(super) struct Lesson {
     /// Nodes that could not be cleared.
     pub(super) hopeless: FxHashSet<NodeId>,
     pub(super) trail: Trail,
-    /// How many have been made. Each leaves some of the rest in doubt.
+    /// How many have been made.
     pub(super) claims: usize,
+}
+
+impl Lesson {
+    pub(super) fn forget_if_cheap(&mut self) {
+        if self.claims < FRESH_CLAIMS {
+            self.hopeless.clear();
+            self.trail.start_over();
+        }
+    }
 }
 
 #[derive(Default)]
@@ -28,32 +42,43 @@ pub(super) struct Lessons {
     pub(super) need_victims: FxHashSet<(ShapeId, bool)>,
     /// For claims that borrow, and for those that do not.
     pub(super) by_claimant: FxHashMap<(MemberId, ShapeId, bool), Lesson>,
-    failures: FxHashMap<MemberId, SmallVec<ShapeId, 4>>,
+    failures: FxHashMap<(MemberId, BadgeId), SmallVec<ShapeId, 4>>,
 }
 
 impl Lessons {
-    /// Drops what was learned for a claim that has failed. Returns whether it deserves another try.
-    pub(super) fn forget(&mut self, app: MemberId, shape: ShapeId) -> bool {
+    /// Drops what was learned for a claim that has failed. Returns whether some of that was in
+    /// doubt, so that it deserves another try.
+    pub(super) fn forget(&mut self, GroupKey { app, shape, badge }: GroupKey) -> bool {
         let mut claims = |it| self.by_claimant.remove(&(app, shape, it)).map_or(0, |it| it.claims);
-        let is_dated = claims(false) + claims(true) > 0;
-        if !is_dated {
-            let failures = self.failures.entry(app).or_default();
+        let was_in_doubt = claims(false).max(claims(true)) >= FRESH_CLAIMS;
+        if !was_in_doubt {
+            let failures = self.failures.entry((app, badge)).or_default();
             failures.insert(0, shape);
             failures.truncate(FAILURES);
         }
-        is_dated
+        was_in_doubt
     }
 
-    /// Whether a claim of this app has failed that asked for the same nodes, and no more of them.
-    pub(super) fn has_failed_with_less(&self, app: MemberId, shape: ShapeId, all: &Shapes) -> bool {
-        let nodes =
-            |it: &'_ Request| (it.nodes, it.only_nodes.is_empty(), it.except_nodes.is_empty());
-        let shape = &all[shape];
-        self.failures.get(&app).into_iter().flatten().map(|&it| &all[it]).any(|failed| {
-            failed.kind == shape.kind
-                && shape.least.covers(&failed.least)
-                && nodes(&failed.request) == (shape.request.nodes, true, true)
-                && failed.request.constraint == shape.request.constraint
+    /// Whether a claim of the same owner has failed that differed only in asking for less, or for less time.
+    pub(super) fn has_failed_with_less(&self, group: GroupKey, shapes: &Shapes) -> bool {
+        let (shape, failures) =
+            (&shapes[group.shape], self.failures.get(&(group.app, group.badge)));
+        failures.into_iter().flatten().map(|&it| &shapes[it]).any(|failed| {
+            let (small, large) = (&failed.request, &shape.request);
+            let but_for_size = || Request {
+                millicpus: large.millicpus,
+                memory: large.memory,
+                gpus: large.gpus,
+                time_limit: large.time_limit,
+                ..small.clone()
+            };
+            shape.ask.amounts.covers(&failed.ask.amounts)
+                && (failed.kind, failed.ask.may_strand_gpus)
+                    == (shape.kind, shape.ask.may_strand_gpus)
+                && small.memory.is_some() == large.memory.is_some()
+                && small.time_limit.is_some() == large.time_limit.is_some()
+                && small.time_limit <= large.time_limit
+                && but_for_size() == *large
         })
     }
 }

@@ -78,7 +78,7 @@ impl Engine {
             let GroupKey { app, shape: shape_id, .. } = stop.group;
             // Or an app with thousands of shapes would have a search for each.
             if donors.patience.has_run_out()
-                && lessons.has_failed_with_less(app, shape_id, &self.shapes)
+                && lessons.has_failed_with_less(stop.group, &self.shapes)
             {
                 self.sequence.pass(stop);
                 continue;
@@ -98,7 +98,7 @@ impl Engine {
                     donors.follow_app(self, app, &Paper::new(self));
                     claimed = true;
                 }
-                None if lessons.forget(app, shape_id) => {}
+                None if lessons.forget(stop.group) => {}
                 None => {
                     self.sequence.pass(stop);
                     failed = true;

@@ -25,7 +25,7 @@ use crate::time::Time;
 use crate::tree::{MemberId, Role};
 
 /// How many owners and jobs one pass may look at in vain. A search may use half of what is left,
-/// and always a little. This binds only where many thousands of jobs run.
+/// and always a little. This binds only where thousands of jobs run.
 const PATIENCE: usize = 1 << 15;
 const LEAST_PATIENCE: usize = 32;
 /// What each claim earns for the like claims that follow it, so that a whole share comes back in one pass.

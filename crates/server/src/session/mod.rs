@@ -52,7 +52,15 @@ impl Session {
 
     pub(crate) async fn serve(mut self, mut link: Link) -> io::Result<()> {
         loop {
-            let request = link.receive().await?;
+            let request = match link.receive().await {
+                // Were it only hung up on, a client would ask again and again.
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    let cause =
+                        format!("{error}; is the client of another release than the server?");
+                    return link.send_last(&Err::<Response, _>(Failure::Invalid(cause))).await;
+                }
+                request => request?,
+            };
             let answer = tokio::select! {
                 biased;
                 answer = self.answer(request) => answer,
