@@ -1,6 +1,6 @@
 //! The `apportion` command.
 
-/// Long listings take little more than half the time with it, and so does a large cluster's engine.
+/// Mostly for its huge pages, which spare long listings and large clusters many page faults.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
