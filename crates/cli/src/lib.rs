@@ -40,10 +40,7 @@ struct Cli {
     command: Command,
 }
 
-// Only the command that is called has its options built. A doc comment on a struct of options would
-// then replace that command's headline.
 #[derive(Debug, Subcommand)]
-#[command(defer = true)]
 enum Command {
     /// Run a server, and an agent for this machine
     #[command(after_help = "Example: apportion up --cpus 16 --policy lab.toml")]

@@ -7,7 +7,7 @@ pub(crate) use apportion_front::values::{array, milliseconds, warning};
 use apportion_notation::{name, quantity};
 use clap::Args;
 
-// Amounts of resources, each of which may be left out.
+/// Amounts of resources, each of which may be left out.
 #[derive(Clone, Debug, Default, Args)]
 pub(crate) struct Sizes {
     /// CPUs

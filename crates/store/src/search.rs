@@ -135,7 +135,11 @@ impl Reader {
         };
         let (low, high) = match search.only {
             Some(id) => (id, id),
-            None if search.newest_first => (nearest.saturating_sub(STRETCH), nearest),
+            None if search.newest_first => {
+                // A stretch that began within an array would pass over its later tasks.
+                let low = nearest.saturating_sub(STRETCH);
+                (self.submission(low)?.map_or(low, |it| it.id), nearest)
+            }
             None => (nearest, nearest.max(from) + STRETCH),
         };
         let select = match search.is_of_live() {

@@ -390,3 +390,14 @@ fn metrics_count_evictions_and_have_a_bounded_number_of_queues() {
     );
     assert_eq!(api.get("/v1/report?by=")[0]["evictions"], 1);
 }
+
+#[test]
+fn a_listing_from_the_newest_has_the_last_tasks_of_a_long_array() {
+    let site = Site::up("--cpus 1", "");
+    site.run("cycle pause").ok();
+    let array = site.submit("--array 1-50000", "true");
+    let job = site.submit("", "true");
+    let page = site.api("").get("/v1/jobs?newest_first=true&limit=1");
+    assert_eq!(page["items"][0]["id"], job);
+    assert_eq!(page["next"], array + 50_000);
+}

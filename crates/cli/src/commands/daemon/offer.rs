@@ -31,7 +31,7 @@ pub(crate) struct Offer {
     labels: Vec<String>,
 }
 
-// What a node does around its jobs.
+/// What a node does around its jobs.
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Around jobs")]
 pub(crate) struct Surroundings {
