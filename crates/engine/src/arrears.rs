@@ -73,7 +73,9 @@ impl Engine {
             }
         }
         // Among backlogs that are all old, age says nothing that the order does not.
-        overdue.retain(|_| any_fresh);
+        if !any_fresh {
+            overdue.clear();
+        }
         overdue.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
         // Nobody passes a senior user who is owed, and has only the order to rely on.
         let line =

@@ -1,4 +1,4 @@
-//! Checks every index and running total against a slow recomputation.
+//! The slow ways against which tests check every index, running total and shortcut.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,26 @@ use crate::order::Tier;
 use crate::resources::{Ceiling, Resources};
 use crate::tree::{MemberId, ROOT};
 
+/// A stage of a cycle that takes shortcuts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Finding free room.
+    Placement,
+    /// Finding victims.
+    Reclaim,
+}
+
 impl Engine {
+    /// Makes this the slow reference for a stage, which then passes over nothing as hopeless and
+    /// remembers nothing from one job to the next. For tests.
+    pub fn forgo_shortcuts(&mut self, stage: Stage) {
+        self.exhaustive = Some(stage);
+    }
+
+    pub(crate) fn is_exhaustive(&self, stage: Stage) -> bool {
+        self.exhaustive == Some(stage)
+    }
+
     /// Panics if the books disagree. For tests, just after a cycle; it takes time in proportion to
     /// the whole state.
     pub fn audit(&self) {

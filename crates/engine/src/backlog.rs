@@ -269,9 +269,9 @@ impl Engine {
         let (owner, kind) =
             (self.tree[key.app].line.unwrap_or(key.app), self.shapes[key.shape].kind);
         let mut shift = |tier: Option<Tier>, from, to| {
-            tier.into_iter().for_each(|tier| {
+            if let Some(tier) = tier {
                 self.sequence.shift(&self.tree, (owner, (tier, kind), key), from, to)
-            });
+            }
         };
         if former_tier == tier {
             return shift(tier, Some(former_place), Some(place));

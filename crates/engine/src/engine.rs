@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use crate::accounts::Accounts;
 use crate::ageing::Ageing;
 use crate::allocation::{Allocation, Allocations, Part, Phase, Setbacks};
+use crate::audit::Stage;
 use crate::backlog::{Backlog, Batch, BatchId, GroupKey};
 use crate::cluster::{Cluster, NodeId, NodeSpec};
 use crate::cycle::{Reservations, Upkeep};
@@ -117,6 +118,8 @@ pub struct Engine {
     pub(crate) reservations: Reservations,
     pub(crate) upkeep: Upkeep,
     pub(crate) effects: Vec<Effect>,
+    /// See [`Self::forgo_shortcuts`].
+    pub(crate) exhaustive: Option<Stage>,
 }
 
 impl Engine {
@@ -131,6 +134,12 @@ impl Engine {
     /// The policy in force.
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    /// Whether there are kinds of resource to spare for all that a policy counts.
+    pub fn check_counted(&self, policy: &Policy) -> Result<(), TooManyResources> {
+        let mut catalog = self.cluster.catalog.clone();
+        policy.counted.keys().try_for_each(|it| catalog.intern(it).map(drop))
     }
 
     /// Replaces the policy. A queue that it drops stays, with no settings, until its jobs end.

@@ -197,7 +197,8 @@ impl Engine {
             for (it, max) in account.hard.max.iter() {
                 headroom.lower(
                     it,
-                    (max + own_claim.get(it)).saturating_sub(account.tally.allocated.get(it)),
+                    max.saturating_add(own_claim.get(it))
+                        .saturating_sub(account.tally.allocated.get(it)),
                 );
             }
         }

@@ -43,7 +43,7 @@ impl Windows {
 impl Fading {
     /// How often usage is read anew for the order: every five minutes for a half-life of a day.
     pub(crate) fn refresh_period(self) -> Duration {
-        let longest = Duration::from_secs(5 * 60);
+        let longest = Duration::from_mins(5);
         let period = match self {
             Self::Off => longest,
             Self::HalfLife(half_life) => half_life / 288,
@@ -116,7 +116,9 @@ impl Meter {
                 for age in 0..windows.count as usize - 1 {
                     weight *= windows.decay;
                     seconds += weight * windows.length.as_secs_f64();
-                    meter.earlier.get(age).iter().for_each(|it| meter.latest += &it.scaled(weight));
+                    if let Some(it) = &meter.earlier.get(age) {
+                        meter.latest += &it.scaled(weight);
+                    }
                 }
                 meter.latest.scaled(1.0 / seconds)
             }

@@ -107,7 +107,9 @@ impl Shape {
             let class = cluster.class_of(node);
             let is_counted = cluster[node].up || count(class) == class.nodes;
             let host = hosts.iter_mut().find(|host| is_counted && std::ptr::eq(host.0, class));
-            host.into_iter().for_each(|host| host.1 -= 1);
+            if let Some(host) = host {
+                host.1 -= 1;
+            }
         }
         hosts.retain(|(class, nodes)| *nodes > 0 && class.could_hold(&self.ask));
         hosts

@@ -51,7 +51,9 @@ impl Cluster {
         let gpus = left.get(ResourceId::GPU);
         let model = spec.gpu_model.as_deref().filter(|_| gpus > 0).map(names::of_gpu_model);
         build.gpu_model = model.map(|name| self.catalog.intern(&name)).transpose()?;
-        build.gpu_model.into_iter().for_each(|model| build.own.set(model, gpus));
+        if let Some(model) = build.gpu_model {
+            build.own.set(model, gpus);
+        }
         for name in spec.labels.iter().filter_map(|label| names::of_partition(label)) {
             let partition = self.catalog.intern(&name)?;
             build.partitions.insert(partition);

@@ -121,7 +121,9 @@ impl Cluster {
     }
 
     fn class_for(&mut self, spec: &NodeSpec) -> Result<ClassId, TooManyResources> {
-        let build = self.build_of(spec)?;
+        // A node that is refused must not use up the kinds of resource.
+        let catalog = self.catalog.clone();
+        let build = self.build_of(spec).inspect_err(|_| self.catalog = catalog)?;
         let capacity = build.capacity(&self.pools);
         let known =
             self.classes.iter().find(|(_, it)| it.capacity == capacity && it.build == build);

@@ -16,7 +16,7 @@ use crate::time::Time;
 use crate::tree::MemberId;
 
 /// A job with no time limit is planned to run this long, and as long again each time it does.
-pub(crate) const RENEWAL: Duration = Duration::from_secs(24 * 60 * 60);
+pub(crate) const RENEWAL: Duration = Duration::from_hours(24);
 const RENEWAL_MILLIS: u64 = RENEWAL.as_millis() as u64;
 
 /// When a running job is planned to end, in a form that renewal does not change.

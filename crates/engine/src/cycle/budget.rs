@@ -27,7 +27,7 @@ const SAVINGS: f64 = 7.0 * DAY;
 /// A debt is forgiven beyond what this long repays, or one newcomer could use up a year's.
 const LONGEST_DEBT: f64 = 28.0 * DAY;
 /// Whoever overdraws may go on claiming for this long, and so gets all their due and not one job.
-const OVERDRAFT: Duration = Duration::from_secs(10 * 60);
+const OVERDRAFT: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Budget {

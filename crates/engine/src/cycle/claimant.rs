@@ -3,6 +3,7 @@
 use super::budget::Cost;
 use super::paper::Paper;
 use crate::allocation::Allocation;
+use crate::audit::Stage;
 use crate::dues::Weights;
 use crate::engine::Engine;
 use crate::job::JobId;
@@ -164,6 +165,7 @@ impl<'a> Claimant<'a> {
         self.stays_within(self.lineage[depth], self.kind, theirs)
             || self.is_guaranteed(depth)
             || self.engine.allocations.nice_jobs > 0
+            || self.engine.is_exhaustive(Stage::Reclaim)
     }
 
     /// False if no job below `rival` could pass. `depth` is given for a sibling of an owner.
@@ -176,7 +178,8 @@ impl<'a> Claimant<'a> {
         let theirs =
             || self.engine.weighted_shares(rival, &paper.standing(rival), ResourceSet::default());
         depth.is_none_or(|depth| self.might_outrank(depth, theirs()))
-            && !self.above_due(rival, self.might_lack(), false, paper).is_empty()
+            && (self.engine.is_exhaustive(Stage::Reclaim)
+                || !self.above_due(rival, self.might_lack(), false, paper).is_empty())
     }
 
     /// The resources for lack of which some job of this app and shape might be evicted.

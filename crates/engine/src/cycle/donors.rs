@@ -82,10 +82,14 @@ impl Donors {
             }
         }
         let is_app = member.role == Role::App;
-        (is_app || !children.is_empty()).then_some(())?;
+        if !is_app && children.is_empty() {
+            return None;
+        }
         let excess = engine.excess(id, &member.standing);
         let has_jobs = || engine.allocations.evictable_of(id).next().is_some();
-        (!is_app || (excess > 0 && member.reclaim.evictable && has_jobs())).then_some(())?;
+        if is_app && !(excess > 0 && member.reclaim.evictable && has_jobs()) {
+            return None;
+        }
         children.sort_unstable();
         let (parent, (smallest_job, most_left, firsts)) = (member.parent, Default::default());
         self.members
@@ -135,11 +139,11 @@ impl Donors {
         known: &mut FxHashMap<MemberId, bool>,
         paper: &Paper,
     ) -> bool {
-        let parent = self.members[&id].parent.unwrap_or(ROOT);
-        let depth = claimant.depth_below(parent);
         if let Some(&answer) = known.get(&id) {
             return answer;
         }
+        let parent = self.members[&id].parent.unwrap_or(ROOT);
+        let depth = claimant.depth_below(parent);
         let is_within_reach = match depth {
             Some(depth) => claimant.lineage[depth] != id && claimant.may_take_at(depth),
             None => self.might_give(parent, claimant, known, paper),

@@ -15,6 +15,7 @@ use super::search::{Finding, Prospect, Trail};
 use super::tenants::Tenant;
 use super::{Decision, Means};
 use crate::allocation::{Allocation, Part, Parts, total_of};
+use crate::audit::Stage;
 use crate::backlog::BatchId;
 use crate::cluster::{Horizon, NodeId};
 use crate::engine::Engine;
@@ -304,13 +305,13 @@ impl<'a> Draft<'a> {
 
         let mut tenants = donors.tenants_of(self.engine, node);
         let givers = tenants.iter_mut().filter(|it| might_give(it.app, paper));
-        let mut givers: Vec<_> = givers.map(|tenant| (tenant, 0)).collect();
+        let mut givers: Vec<_> = givers.map(|tenant| (tenant, Some(0))).collect();
         paper.take(first);
         let mut at_most = self.engine.cluster[node].room_soon.plus(&paper.freed(node));
         for (tenant, _) in &mut givers {
             at_most += &tenant.most_given(&claimant, (node, lacking), paper);
         }
-        while at_most.covers(&self.need(node))
+        while (at_most.covers(&self.need(node)) || self.engine.is_exhaustive(Stage::Reclaim))
             && let Some(job) = self.best_of(&claimant, (node, lacking), &mut givers, donors, paper)
         {
             paper.take(job);
@@ -324,12 +325,12 @@ impl<'a> Draft<'a> {
     }
 
     /// The useful job whose owners are furthest above their dues. Each tenant comes with how many
-    /// of its jobs have been passed.
+    /// of its jobs have been passed, or `None` once all have.
     fn best_of(
         &self,
         claimant: &Claimant,
         (node, lacking): (NodeId, ResourceSet),
-        tenants: &mut Vec<(&mut Tenant, usize)>,
+        tenants: &mut Vec<(&mut Tenant, Option<usize>)>,
         donors: &Donors,
         paper: &Paper,
     ) -> Option<JobId> {
@@ -338,13 +339,15 @@ impl<'a> Draft<'a> {
             donors.patience.spend(1);
             self.is_useful(claimant, job, node, lacking, paper)
         };
-        tenants.retain(|&(_, passed)| passed != usize::MAX);
+        tenants.retain(|&(_, passed)| passed.is_some());
         let excesses = |app| Reverse(donors.excesses(engine, app, paper));
         let mut best_first: Vec<_> =
             tenants.iter_mut().map(|it| (excesses(it.0.app), it)).collect();
         best_first.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        let first_useful = |(_, (tenant, passed)): &mut (_, &mut (&mut Tenant, usize))| {
-            tenant.first_useful(claimant, (node, lacking), passed, paper, useful)
+        let first_useful = |(_, (tenant, passed)): &mut (_, &mut (&mut Tenant, Option<_>))| {
+            let found = tenant.first_useful(claimant, (node, lacking), (*passed)?, paper, useful);
+            *passed = found.map(|it| it.0);
+            found.map(|it| it.1)
         };
         let mut equals = best_first.chunk_by_mut(|a, b| a.0 == b.0);
         let least = equals.find_map(|equals| equals.iter_mut().filter_map(first_useful).min());

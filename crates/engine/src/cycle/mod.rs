@@ -30,7 +30,7 @@ use crate::job::JobId;
 use crate::time::Time;
 
 /// A job's own warning stretches the grace, but only this far.
-pub const LONGEST_NOTICE: Duration = Duration::from_secs(5 * 60);
+pub const LONGEST_NOTICE: Duration = Duration::from_mins(5);
 
 /// Room for the next waiting job of a batch.
 #[derive(Debug)]

@@ -2,6 +2,7 @@
 
 use super::{Decision, Means};
 use crate::allocation::Parts;
+use crate::audit::Stage;
 use crate::backlog::{BatchId, GroupKey};
 use crate::cluster::{Horizon, NodeId};
 use crate::engine::Engine;
@@ -41,7 +42,7 @@ struct Hopeless<'a> {
 impl Sieve for Hopeless<'_> {
     fn skips_member(&self, rank: Rank, kind: ResourceSet) -> bool {
         let Engine { cluster, shapes, .. } = self.engine;
-        if rank.member != ROOT {
+        if rank.member != ROOT || self.engine.is_exhaustive(Stage::Placement) {
             return false;
         }
         let lacks = |&node: &NodeId| !(kind - cluster[node].room_now.kind()).is_empty();
@@ -80,7 +81,10 @@ impl Engine {
         for tier in [Tier::Regular, Tier::BeyondSoftLimit, Tier::Nice] {
             // Room is not kept idle for work that only has what others leave.
             let may_reserve = tier != Tier::Nice;
-            while (may_reserve && self.is_reserving()) || self.anything_may_fit() {
+            while (may_reserve && self.is_reserving())
+                || self.is_exhaustive(Stage::Placement)
+                || self.anything_may_fit()
+            {
                 let sieve =
                     Hopeless { engine: self, reserving: may_reserve && self.is_reserving() };
                 let Some(stop) = self.sequence.next(self, tier, &sieve) else { break };
@@ -196,8 +200,9 @@ impl Engine {
         let promising = &self.cluster.promising;
         let fits =
             |&node: &NodeId| self.cluster.fit(shape, node, &self.cluster[node].room_now).is_some();
-        shape.failed_in_round != self.upkeep.round
-            && (shape.untried || promising.len() > FEW_NODES || promising.iter().any(fits))
+        self.is_exhaustive(Stage::Placement)
+            || (shape.failed_in_round != self.upkeep.round
+                && (shape.untried || promising.len() > FEW_NODES || promising.iter().any(fits)))
     }
 
     /// False only if every search would fail, which ends the walk long before the order does.

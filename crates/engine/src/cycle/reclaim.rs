@@ -11,6 +11,7 @@ use super::draft::Draft;
 use super::lessons::Lessons;
 use super::paper::Paper;
 use crate::allocation::Phase;
+use crate::audit::Stage;
 use crate::backlog::{BatchId, GroupKey};
 use crate::engine::{Effect, Engine};
 use crate::order::{Rank, Sieve, Stop, Tier};
@@ -76,6 +77,9 @@ impl Engine {
         let (mut claimed, mut failed) = (false, false);
         while let Some((stop, batch)) = self.next_claimant() {
             let GroupKey { app, shape: shape_id, .. } = stop.group;
+            if self.is_exhaustive(Stage::Reclaim) {
+                (donors, lessons) = (Donors::new(self), Lessons::default());
+            }
             // Or an app with thousands of shapes would have a search for each.
             if donors.patience.has_run_out()
                 && lessons.has_failed_with_less(stop.group, &self.shapes)

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::budget::Cost;
 use super::claimant::Claimant;
 use super::paper::{Loss, Paper};
+use crate::audit::Stage;
 use crate::cluster::{Node, NodeId};
 use crate::engine::Engine;
 use crate::job::JobId;
@@ -99,39 +100,39 @@ impl Tenant {
         most
     }
 
-    /// The least loss among its jobs that are `useful`. One that is of no use now never will be
-    /// for this claim, so it is counted as `passed`.
+    /// The least loss among its jobs that are `useful`, and how many come before it. One that is
+    /// of no use now never will be for this claim, so the next look starts after those `passed`.
     pub(super) fn first_useful(
         &mut self,
         claimant: &Claimant,
         (node, lacking): (NodeId, ResourceSet),
-        passed: &mut usize,
+        passed: usize,
         paper: &Paper,
         useful: impl Fn(JobId) -> bool,
-    ) -> Option<Loss> {
+    ) -> Option<(usize, Loss)> {
         let (engine, app) = (claimant.engine, self.app);
-        if *passed >= self.jobs.len() || claimant.above_due(app, lacking, false, paper).is_empty() {
-            *passed = usize::MAX;
+        if passed >= self.jobs.len() || claimant.above_due(app, lacking, false, paper).is_empty() {
             return None;
         }
         let Stakes { jobs, smallest_job, .. } = self.stakes(engine, node);
-        if *passed == 0 {
+        if passed == 0 {
             while jobs.pop_if(|((.., job), _)| !engine.is_evictable(job.0)).is_some() {}
         }
-        let mut smallest_job = smallest_job.as_ref();
-        for &(loss @ (_, _, Reverse(job)), cost) in jobs.iter().rev().skip(*passed) {
+        let mut smallest_job =
+            smallest_job.as_ref().filter(|_| !engine.is_exhaustive(Stage::Reclaim));
+        for (place, &(loss @ (_, _, Reverse(job)), cost)) in
+            jobs.iter().rev().enumerate().skip(passed)
+        {
             if cost <= claimant.dearest && !paper.has_taken(job) {
                 if useful(job) {
-                    return Some(loss);
+                    return Some((place, loss));
                 }
                 let is_too_large = |it| claimant.surplus_of(app, it, lacking, paper).is_empty();
-                if *passed + 1 < jobs.len() && smallest_job.take().is_some_and(is_too_large) {
+                if place + 1 < jobs.len() && smallest_job.take().is_some_and(is_too_large) {
                     break;
                 }
             }
-            *passed += 1;
         }
-        *passed = usize::MAX;
         None
     }
 }

@@ -327,8 +327,9 @@ impl<'a> Resolver<'a> {
     /// Percentages of the rest and then weights, in whole CPUs and MiB, as YARN gives them.
     fn share_the_rest(&self, children: &mut [Child], guarantee: u64) {
         let unit = names::whole_unit(self.resource);
-        let left =
-            |children: &[Child]| guarantee - children.iter().map(|it| it.granted).sum::<u64>();
+        let left = |children: &[Child]| {
+            guarantee.saturating_sub(children.iter().map(|it| it.granted).sum())
+        };
         let grant = |child: &mut Child, amount: u64| {
             child.granted = amount.min(child.max.unwrap_or(u64::MAX)).max(child.granted);
         };

@@ -18,7 +18,7 @@ use crate::history::Fading;
 use crate::order::{Basis, OrderBy};
 use crate::resources::Amounts;
 
-const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const DAY: Duration = Duration::from_hours(24);
 
 /// The name whose settings hold for every user or tag that has none of its own, and that stands
 /// for any one step in a template's path.

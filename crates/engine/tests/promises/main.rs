@@ -6,6 +6,7 @@
 
 mod limits;
 mod oracle;
+mod reference;
 mod why;
 mod world;
 

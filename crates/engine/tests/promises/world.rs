@@ -142,6 +142,7 @@ pub(crate) struct World {
     pub(crate) jobs: BTreeMap<JobId, Job>,
     pub(crate) submissions: Vec<Submission>,
     pub(crate) evictions: usize,
+    pub(crate) audits: bool,
     /// Every effect so far.
     pub(crate) trace: Vec<(Time, Effect)>,
 }
@@ -159,6 +160,7 @@ impl World {
             jobs: BTreeMap::new(),
             submissions: Vec::new(),
             evictions: 0,
+            audits: true,
             trace: Vec::new(),
         }
     }
@@ -226,7 +228,9 @@ impl World {
             let shares_before = self.engine.shares(self.now);
             self.engine.cycle(self.now);
             let (started, evictions) = self.carry_out();
-            self.engine.audit();
+            if self.audits {
+                self.engine.audit();
+            }
             check(Step {
                 world: self,
                 shares_before: &shares_before,
