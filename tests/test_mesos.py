@@ -189,6 +189,29 @@ def test_free_cpus_beside_little_memory_are_offered_before_anyone_is_evicted(sit
     assert amounts(bob.offer())["mem"] >= 256, "it has work, is due more memory, and has shown that it needs it"
 
 
+def test_a_framework_that_declines_what_was_reclaimed_for_it_has_nobody_evicted_again(site):
+    site.up("--cpus 4 --memory 1GiB", EQUALS)
+    janes = [site.submit("--cpus 0.5 --memory 224MiB", until_go(site), "jane") for _ in range(4)]
+    site.await_state(janes[-1], "running")
+    bob = Bare(site)
+    bob.call("DECLINE", offer_ids=[bob.offer()["id"]], filters={"refuse_seconds": 600})
+    bob.call("REVIVE")
+    bob.call("DECLINE", offer_ids=[bob.offer()["id"]])
+    offer = bob.offer()
+    assert amounts(offer)["mem"] >= 256
+    bob.call("SUPPRESS")
+    bob.call("DECLINE", offer_ids=[offer["id"]])
+    eventually(lambda: running(site) == {("jane", "default"): 4})
+    attempts = [it["attempts"] for it in site.json("jobs")]
+    for _ in range(3):
+        bob.call("REVIVE")
+        for _ in range(2):
+            offer = bob.offer()
+            assert amounts(offer)["mem"] == 128
+            bob.call("DECLINE", offer_ids=[offer["id"]], filters={"refuse_seconds": 0})
+    assert [it["attempts"] for it in site.json("jobs")] == attempts
+
+
 def test_offers_to_two_users_together_keep_to_their_queues_maximum_and_declining_ends_none(site):
     site.up("--cpus 4 --memory 4GiB", "[queue.lab]\nmax = { memory = '600MiB' }\neach_user = { max = { cpu = 2 } }")
     bob, jane = Bare(site, role="lab"), Bare(site, "jane", role="lab")

@@ -1,4 +1,14 @@
 # The scheduler, with its history on a volume. For more replicas, see docs/kubernetes.md.
+# GKE admits a pod of this priority only where a quota names it.
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: apportion, namespace: apportion}
+spec:
+  hard: {pods: "10"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-cluster-critical]}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {name: apportion, namespace: apportion}
@@ -24,7 +34,8 @@ spec:
       containers:
         - name: apportion
           image: apportion:0.1.0
-          args: [server, --kubernetes]
+          # A standby passes its clients on to the leader at this address.
+          args: [server, --kubernetes, --listen, 0.0.0.0]
           env:
             - name: APPORTION_STORE
               valueFrom:

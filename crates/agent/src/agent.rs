@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use crate::cgroup::Hierarchy;
 use crate::checks::Checks;
 use crate::contact::{Contact, Membership, Server};
+use crate::devices::Device;
 use crate::gpus::{self, Gpu};
 use crate::identity::Identity;
 use crate::keeper_link::KeeperLink;
@@ -60,22 +61,31 @@ impl Agent {
         let Options { folder, mut node, mut setup, checks, keeper_arguments } = options;
         let shown = folder.display();
         folder::prepare(&folder, 0o700).with_context(|| format!("cannot use {shown}"))?;
-        let lock = folder::lock(&folder.join("agent.lock"))?;
+        let lock = folder::lock(&folder.join(folder::AGENT_LOCK))?;
         let lock = lock.with_context(|| format!("another agent is already running in {shown}"))?;
         if !node.capacity.is_empty() {
             let cgroup = Hierarchy::find();
             node.weaknesses.extend(weakness_of(cgroup.as_ref()).map(str::to_owned));
-            let closable = closable_devices(cgroup.as_ref(), &checks.gpus).inspect_err(|error| {
-                node.weaknesses.push(format!(
-                    "jobs are kept to their own GPUs only by CUDA_VISIBLE_DEVICES: {error}"
-                ));
-            });
-            let mut devices = closable.unwrap_or_default().into_iter();
-            let gpu = |(number, gpu): (usize, &Gpu)| keeper::Gpu {
-                name: gpu.uuid.clone().unwrap_or_else(|| number.to_string()),
-                device: devices.next(),
+            let (gpus, detected) = (&checks.gpus, &checks.library.gpus);
+            let unoffered = detected.iter().filter(|it| gpus.iter().all(|gpu| gpu.file != it.file));
+            let unoffered =
+                unoffered.filter_map(|it| gpus::device_of(it.file.as_ref()?).ok()).collect();
+            let devices = match closable_devices(cgroup.as_ref(), gpus, unoffered) {
+                Ok((devices, unoffered)) => {
+                    setup.unoffered = unoffered;
+                    devices
+                }
+                Err(error) => {
+                    node.weaknesses.extend((!gpus.is_empty()).then(|| {
+                        format!(
+                            "jobs are kept to their own GPUs only by CUDA_VISIBLE_DEVICES: {error}"
+                        )
+                    }));
+                    vec![None; gpus.len()]
+                }
             };
-            setup.gpus = checks.gpus.iter().enumerate().map(gpu).collect();
+            let gpu = |(gpu, device): (&Gpu, _)| keeper::Gpu { uuid: gpu.uuid.clone(), device };
+            setup.gpus = gpus.iter().zip(devices).map(gpu).collect();
         }
         node.weaknesses.iter().for_each(|weakness| tracing::warn!("{weakness}"));
         let keeper = KeeperLink { folder, arguments: keeper_arguments, setup, child: None };
@@ -103,26 +113,36 @@ fn weakness_of(cgroup: Option<&Hierarchy>) -> Option<&'static str> {
     match cgroup {
         Some(hierarchy) if hierarchy.limits_memory() => None,
         Some(_) => Some(
-            "the memory cgroup is not delegated here, so memory limits are enforced by polling",
+            "the memory cgroup is not delegated here, so memory limits are enforced by polling; \
+             start it under `systemd-run [--user] --scope -p Delegate=yes`",
         ),
         None => Some(
             "no cgroup is delegated here, so jobs are confined by process tree, \
-             and memory limits are enforced by polling",
+             and memory limits are enforced by polling; \
+             start it under `systemd-run [--user] --scope -p Delegate=yes`",
         ),
     }
 }
 
-fn closable_devices(cgroup: Option<&Hierarchy>, gpus: &[Gpu]) -> anyhow::Result<Vec<(u32, u32)>> {
+/// Those of the GPUs that are offered, of which a broken one may have none; and `unoffered` itself.
+fn closable_devices(
+    cgroup: Option<&Hierarchy>,
+    gpus: &[Gpu],
+    unoffered: Vec<Device>,
+) -> anyhow::Result<(Vec<Option<Device>>, Vec<Device>)> {
     anyhow::ensure!(gpus.len() <= MOST_CLOSABLE_GPUS, "there are more than {MOST_CLOSABLE_GPUS}");
-    let device = |gpu: &Gpu| {
-        Ok(gpus::device_of(gpu.file.as_ref().context("--gpu-device does not name their devices")?)?)
+    let device = |gpu: &Gpu| match &gpu.file {
+        Some(file) => Ok(Some(gpus::device_of(file)?)),
+        None if gpu.fault.is_some() => Ok(None),
+        None => anyhow::bail!("--gpu-device does not name their devices"),
     };
     let devices = gpus.iter().map(device).collect::<anyhow::Result<Vec<_>>>()?;
-    if !devices.is_empty() {
+    let all = Vec::from_iter(devices.iter().flatten().chain(&unoffered).copied());
+    if !all.is_empty() {
         let cgroup = cgroup.context("no cgroup is delegated")?;
         cgroup
-            .try_closing(&devices)
+            .try_closing(&all)
             .map_err(|it| anyhow::anyhow!("cannot close devices to a cgroup: {it}"))?;
     }
-    Ok(devices)
+    Ok((devices, unoffered))
 }

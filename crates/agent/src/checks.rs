@@ -57,7 +57,7 @@ impl Checks {
         };
         let _detached = health.map(|program| std::thread::spawn(|| check(program)));
         let (gpu_looks, asked) = mpsc::channel();
-        let can_look = gpus.iter().any(|gpu| gpu.uuid.is_some());
+        let can_look = gpus.iter().any(|gpu| gpu.uuid.is_some() || gpu.fault.is_some());
         let look =
             move || watch_gpus(&library, &gpus, period.min(SLOWEST_GPU_LOOK), &asked, &found);
         let _detached = can_look.then(move || std::thread::spawn(look));

@@ -241,15 +241,16 @@ impl Contact {
         let (spare, answers) = (self.keeper.setup.spare.clone(), answers.clone());
         let (membership, identity) = match (message, &mut self.server) {
             (ToAgent::Ask { ticket, question }, _) => {
-                let answer = move || {
-                    answers.send(FromAgent::Answer { ticket, result: answer(&spare, question) })
-                };
-                return std::thread::Builder::new().spawn(move || drop(answer())).map(drop);
+                let reply = move |result| drop(answers.send(FromAgent::Answer { ticket, result }));
+                let refuse = reply.clone();
+                if !files::on_own_thread(move || reply(answer(&spare, question))) {
+                    refuse(Err("the node is busy, or one of its file systems hangs".to_owned()));
+                }
+                return Ok(());
             }
             (ToAgent::Remark(log, text), _) => {
-                return std::thread::Builder::new()
-                    .spawn(move || files::remark(&spare, &log, &text))
-                    .map(drop);
+                files::on_own_thread(move || drop(files::remark(&spare, &log, &text)));
+                return Ok(());
             }
             (ToAgent::Certificate(certificate), Server::Remote(membership)) => {
                 let Some(key) = membership.next_key.take() else { return Ok(()) };

@@ -13,8 +13,21 @@ use apportion_api::node::{LogChunk, LogFile, Needs};
 use nix::unistd::{setfsgid, setfsuid};
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags};
 use rustix::process::{Gid, geteuid};
+use tokio::sync::Semaphore;
 
 const CHUNK: u64 = 1 << 20;
+/// A thread never returns from a mount that hangs.
+static THREADS: Semaphore = Semaphore::const_new(1024);
+
+/// Returns false if there are too many already.
+pub(crate) fn on_own_thread(work: impl FnOnce() + Send + 'static) -> bool {
+    let Ok(permit) = THREADS.try_acquire() else { return false };
+    let work = move || {
+        let _permit = permit;
+        work();
+    };
+    std::thread::Builder::new().spawn(work).is_ok()
+}
 
 pub(crate) fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))

@@ -19,6 +19,8 @@ pub struct Gpu {
     pub model: Option<String>,
     /// Its device file.
     pub file: Option<PathBuf>,
+    /// Why the library could not describe it. It keeps its number, since jobs may hold the next.
+    pub fault: Option<String>,
 }
 
 /// The library, and what it has found.
@@ -58,12 +60,20 @@ impl Library {
             let describe = |device: Device| {
                 let file =
                     device.minor_number().ok().map(|minor| format!("/dev/nvidia{minor}").into());
-                Ok(Gpu { uuid: Some(device.uuid()?), model: Some(model_of(&device.name()?)), file })
+                Ok(Gpu {
+                    uuid: Some(device.uuid()?),
+                    model: Some(model_of(&device.name()?)),
+                    file,
+                    fault: None,
+                })
             };
-            match nvml.device_by_index(number).and_then(describe) {
-                Ok(gpu) => library.gpus.push(gpu),
-                Err(error) => library.faults.push(format!("GPU {number} is not offered: {error}")),
-            }
+            let broken = |error: NvmlError| Gpu {
+                fault: Some(format!("{error}; restart the agent once it is mended")),
+                ..Gpu::default()
+            };
+            library
+                .gpus
+                .push(nvml.device_by_index(number).and_then(describe).unwrap_or_else(broken));
         }
         Self { nvml: Some(nvml), ..library }
     }
@@ -71,7 +81,7 @@ impl Library {
     /// Looks at one GPU, which had been idle for `idle_ms` if it still is.
     pub(crate) fn read(&self, gpu: &Gpu, idle_ms: u64) -> GpuReading {
         let Some((nvml, uuid)) = self.nvml.as_ref().zip(gpu.uuid.as_deref()) else {
-            return GpuReading::default();
+            return GpuReading { fault: gpu.fault.clone(), ..GpuReading::default() };
         };
         let look = |device: Device| {
             let is_idle = if_supported(device.utilization_rates())?.is_some_and(|it| it.gpu == 0);

@@ -13,7 +13,7 @@ use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 /// How long a hook may run.
-pub const LONGEST_RUN: Duration = Duration::from_secs(5 * 60);
+pub const LONGEST_RUN: Duration = Duration::from_mins(5);
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// How much of the end of its output is looked at.
 const TAIL_BYTES: u64 = 300;

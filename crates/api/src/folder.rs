@@ -13,7 +13,12 @@ use rustix::process::geteuid;
 const MACHINE_FOLDER: &str = "/var/lib/apportion";
 const SOCKET: &str = "socket";
 const GATEWAY_LOCK: &str = "gateway.lock";
-const SERVER_LOCK: &str = "server.lock";
+/// What a server holds, in the state folder.
+pub const SERVER_LOCK: &str = "server.lock";
+/// What an agent holds, in a folder of its own within that.
+pub const AGENT_LOCK: &str = "agent.lock";
+/// What its keeper holds there.
+pub const KEEPER_LOCK: &str = "keeper.lock";
 
 /// Where a server keeps its state when it is told nothing: root's is the machine's.
 pub fn own() -> io::Result<PathBuf> {
@@ -82,7 +87,11 @@ pub fn take(folder: &Path, mode: u32) -> io::Result<File> {
     let taken = prepare(folder, mode).and_then(|()| lock(&folder.join(SERVER_LOCK)));
     let taken = taken
         .map_err(|error| io::Error::other(format!("cannot keep state in {shown}: {error}")))?;
-    taken.ok_or_else(|| io::Error::other(format!("a server is already running in {shown}")))
+    taken.ok_or_else(|| {
+        io::Error::other(format!(
+            "a server is already running in {shown}; `apportion down` stops it and its jobs"
+        ))
+    })
 }
 
 /// Whether a server has ever run in the folder.

@@ -7,6 +7,10 @@ use serde_bytes::ByteBuf;
 
 use crate::step::WindowSize;
 
+const LONGEST_FILE_NAME: usize = 255;
+/// Of a job's PATH, that are searched to say why it failed to launch.
+const MOST_FOLDERS: usize = 1024;
+
 /// A job, or an array of like jobs. Amounts are per node.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NewJob {
@@ -173,12 +177,15 @@ impl Command {
             }
             (Some(None), _) => vec![ByteBuf::from("/bin/sh")],
             (None, program) if program.contains(&b'/') => vec![program.clone()],
+            (None, program) if program.len() > LONGEST_FILE_NAME => Vec::new(),
             (None, program) => {
                 let path = self
                     .environment
                     .split(|&byte| byte == 0)
                     .find_map(|it| it.strip_prefix(b"PATH="));
                 let folders = path.unwrap_or(b"/bin:/usr/bin").split(|&byte| byte == b':');
+                let folders =
+                    folders.take(MOST_FOLDERS).map(|it| if it.is_empty() { b"." } else { it });
                 folders.map(|folder| [folder, b"/", program].concat().into()).collect()
             }
         }

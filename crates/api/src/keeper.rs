@@ -73,13 +73,15 @@ pub struct Setup {
     pub spare: PathBuf,
     /// By number.
     pub gpus: Vec<Gpu>,
+    /// The devices of the machine's other GPUs, which are closed to every job.
+    pub unoffered: Vec<(u32, u32)>,
 }
 
 /// One of a node's GPUs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpu {
-    /// What `CUDA_VISIBLE_DEVICES` calls it.
-    pub name: String,
+    /// If NVIDIA's library knows it.
+    pub uuid: Option<String>,
     /// The major and minor numbers of its device, if that can be closed to other jobs.
     pub device: Option<(u32, u32)>,
 }
@@ -266,7 +268,7 @@ impl Status {
     pub fn code(&self) -> Option<i32> {
         match *self {
             Self::Exited(code) => Some(code),
-            Self::Signalled(signal) => Some(128 + signal),
+            Self::Signalled(signal) => Some(signal.saturating_add(128)),
             Self::NotLaunched(..) => Some(127),
             Self::Unknown | Self::Rebooted => None,
         }

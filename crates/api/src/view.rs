@@ -316,3 +316,10 @@ pub enum PlanStep {
         claimant: u64,
     },
 }
+
+impl JobRow {
+    /// Whether it, or any of its tasks, is pending.
+    pub fn waits(&self) -> bool {
+        self.tasks.map_or(self.state == State::Pending, |it| it.pending > 0)
+    }
+}

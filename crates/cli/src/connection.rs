@@ -22,7 +22,7 @@ use apportion_api::{
     NewJob, PlanStep, Progress, Request, Response, Revision, ShareRow, folder,
 };
 use apportion_engine::NodeSpec;
-use apportion_front::policy::node_spec;
+use apportion_front::rows::node_spec;
 use apportion_notation::document::Document;
 
 use crate::table::say;
@@ -71,7 +71,7 @@ impl Connection {
 
     pub(crate) fn submit(&mut self, job: NewJob) -> Result<u64> {
         expect!(self, Request::Submit(Box::new(job)), Response::Submitted { id, notice } => {
-            notice.iter().for_each(|notice| say(&format!("job {id} waits: {notice}")));
+            if let Some(notice) = &notice { say(&format!("job {id} waits: {notice}")); }
             id
         })
     }
@@ -170,7 +170,9 @@ impl Connection {
         let read =
             |connection: &mut Self, filter, from, rows: &mut Vec<JobRow>, end: &AtomicU64| {
                 connection.jobs_from(filter, from, |_, page| {
-                    page.last().into_iter().for_each(|row| end.store(row.id, Relaxed));
+                    if let Some(row) = page.last() {
+                        end.store(row.id, Relaxed);
+                    }
                     rows.extend(page);
                     Ok(low.load(Relaxed) < high.load(Relaxed))
                 })

@@ -22,8 +22,8 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::commands::{
     audit, control, cycle, daemon, demo, doctor, errand, exec, import, jobs, logs, maintenance,
-    nodes, policy, report, set_aside, shares, show, simulate, state, submit, token, top, update,
-    usage, wait, why,
+    manual, nodes, policy, report, set_aside, shares, show, simulate, state, submit, token, top,
+    update, usage, wait, why,
 };
 use crate::connection::Connection;
 
@@ -43,8 +43,13 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Run a server, and an agent for this machine
-    #[command(after_help = "Example: apportion up --cpus 16 --policy lab.toml")]
+    #[command(
+        after_help = "Examples:\n  apportion up --detach\n  apportion up --cpus 16 --policy lab.toml"
+    )]
     Up(daemon::server::Up),
+    /// Stop this machine's server and agent, and its running jobs, which then wait again
+    #[command(after_help = "Example: apportion cancel --all && apportion down")]
+    Down,
     /// Queue a job, and print its id
     #[command(after_help = "Examples:\n  apportion submit --cpus 4 --time 2h -- make -j4\n  \
                             apportion submit --array 1-100%10 sweep.sh")]
@@ -58,7 +63,10 @@ enum Command {
     )]
     Exec(exec::Exec),
     /// List the jobs that are waiting or running
-    #[command(after_help = "Example: apportion jobs --all --user jane")]
+    #[command(
+        alias = "status",
+        after_help = "Examples:\n  apportion jobs --all --user jane\n  apportion jobs 42 --state failed --indexes"
+    )]
     Jobs(jobs::Jobs),
     /// Show all about one job, and why it waits or how it ended
     #[command(after_help = "Example: apportion show 42")]
@@ -77,7 +85,7 @@ enum Command {
     Wait(Ids),
     /// End jobs, and those that depend on them
     #[command(after_help = "Example: apportion cancel 42 43")]
-    Cancel(Ids),
+    Cancel(control::Cancel),
     /// Keep waiting jobs from starting
     #[command(after_help = "Example: apportion hold 42")]
     Hold(Ids),
@@ -158,7 +166,14 @@ enum Command {
     )]
     Simulate(simulate::Simulate),
     /// Watch borrowed share come back, with real processes on a throwaway server
+    #[command(after_help = "Example: apportion demo")]
     Demo,
+    /// Print what a shell needs to complete these commands
+    #[command(after_help = "Example: source <(apportion completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     /// Run a server alone
     #[command(after_help = "Example: apportion server --listen 0.0.0.0")]
     Server(daemon::server::ServerAlone),
@@ -168,6 +183,9 @@ enum Command {
     /// Be the parent of an agent's jobs. The agent starts this.
     #[command(hide = true)]
     Keeper { folder: PathBuf },
+    /// Write the manual pages, for a package.
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     /// Replay or import for the HTTP API. The server starts this.
     #[command(hide = true)]
     Errand,
@@ -196,7 +214,10 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
         Command::Doctor(format) => return doctor::doctor(dir.as_deref(), format),
         Command::Wait(Ids { ids }) => return wait::wait(connect()?, ids),
         Command::Simulate(arguments) => return simulate::simulate(connect, &arguments, orders),
-        Command::Up(arguments) => daemon::server::up(dir, &arguments, orders),
+        Command::Up(arguments) => daemon::server::up(dir, arguments, orders),
+        Command::Down => daemon::background::down(dir),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Manual { folder } => manual::write_pages(&folder),
         Command::Server(arguments) => daemon::server::server(dir, &arguments, orders),
         Command::Agent(arguments) => daemon::agent::agent(dir, &arguments),
         Command::Backup(arguments) => state::backup(dir, &arguments),
@@ -209,7 +230,7 @@ fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCod
         Command::Jobs(arguments) => jobs::jobs(connect()?, arguments),
         Command::Show(arguments) => show::show(connect()?, &arguments),
         Command::Logs(arguments) => logs::logs(connect()?, &arguments),
-        Command::Cancel(Ids { ids }) => control::control(connect()?, Action::Cancel, &ids),
+        Command::Cancel(arguments) => control::cancel(connect()?, arguments),
         Command::Hold(Ids { ids }) => control::control(connect()?, Action::Hold, &ids),
         Command::Release(Ids { ids }) => control::control(connect()?, Action::Release, &ids),
         Command::Shares(format) => shares::shares(connect()?, format),

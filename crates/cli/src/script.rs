@@ -38,7 +38,7 @@ pub(crate) fn capture(word: &mut OsString) -> Result<Option<Vec<u8>>> {
     Ok(Some(script))
 }
 
-fn is_on_path(name: &Path) -> bool {
+pub(crate) fn is_on_path(name: &Path) -> bool {
     let folders = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&folders).any(|folder| folder.join(name).is_file())
 }

@@ -1,11 +1,18 @@
 //! Output for people and for programs. All text from users passes through here, and so is escaped.
 
 use std::io::{self, BufWriter, Write};
+use std::iter::repeat_n;
 
 use apportion_notation::name::printable;
 use console::measure_text_width;
 use itertools::Itertools;
 use serde::Serialize;
+use textwrap::WordSplitter;
+
+/// Between columns.
+const GAP: usize = 2;
+/// With less room than this, the last column starts a line of its own.
+const NARROWEST_PROSE: usize = 24;
 
 pub(crate) fn stdout() -> impl Write {
     BufWriter::with_capacity(64 << 10, io::stdout().lock())
@@ -57,22 +64,39 @@ impl Table {
         self.rows.push(row);
     }
 
-    /// Takes the rows so far, as lines.
+    /// Takes the rows so far, as lines that fit the terminal if they are for one.
     pub(crate) fn render(&mut self) -> String {
-        let mut text = String::new();
+        let terminal = console::Term::stdout().size_checked();
+        self.render_within(terminal.map_or(usize::MAX, |(_, columns)| columns.into()))
+    }
+
+    /// A row that is too long goes on below, from the first cell that does not fit.
+    pub(crate) fn render_within(&mut self, room: usize) -> String {
+        let (mut text, mut line) = (String::new(), String::new());
         for row in self.rows.drain(..) {
-            for (cell, &(width, is_right)) in row.iter().zip(&self.columns) {
+            let (mut used, mut last_start) = (0, 0);
+            for (number, (cell, &(width, is_right))) in (1..).zip(row.iter().zip(&self.columns)) {
                 if width == 0 {
                     continue;
                 }
+                let is_prose = number == self.columns.len() && !is_right;
+                let needed = if is_prose { width.min(NARROWEST_PROSE) } else { width };
+                if used > GAP && used + needed > room {
+                    end_line(&mut text, &mut line, last_start, room);
+                    line.extend(repeat_n(' ', GAP));
+                    used = GAP;
+                }
                 let padding = width - width_of(cell);
                 let before = if is_right { padding } else { 0 };
-                text.extend(std::iter::repeat_n(' ', before));
-                text.push_str(cell);
-                text.extend(std::iter::repeat_n(' ', padding - before + 2));
+                line.extend(repeat_n(' ', before));
+                line.push_str(cell);
+                line.extend(repeat_n(' ', padding - before + GAP));
+                (last_start, used) = (used, used + width + GAP);
             }
-            text.truncate(text.trim_end_matches(' ').len());
-            text.push('\n');
+            if row.iter().all(String::is_empty) {
+                text.push('\n');
+            }
+            end_line(&mut text, &mut line, last_start, room);
         }
         text
     }
@@ -80,6 +104,22 @@ impl Table {
     pub(crate) fn print(&mut self) -> io::Result<()> {
         io::stdout().write_all(self.render().as_bytes())
     }
+}
+
+/// Moves `line` to `text`, unless it is blank. Only its last cell, which starts at `indent`, may be too long.
+fn end_line(text: &mut String, line: &mut String, indent: usize, room: usize) {
+    let trimmed = line.trim_end_matches(' ');
+    if trimmed.len() > room {
+        let indent = " ".repeat(indent);
+        let options = textwrap::Options::new(room).subsequent_indent(&indent).break_words(false);
+        text.extend([
+            &textwrap::fill(trimmed, options.word_splitter(WordSplitter::NoHyphenation)),
+            "\n",
+        ]);
+    } else if !trimmed.is_empty() {
+        text.extend([trimmed, "\n"]);
+    }
+    line.clear();
 }
 
 pub(crate) fn is_plain(cell: &str) -> bool {

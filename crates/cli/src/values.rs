@@ -6,9 +6,12 @@ use apportion_engine::{Amounts, names};
 pub(crate) use apportion_front::values::{array, milliseconds, warning};
 use apportion_notation::{name, quantity};
 use clap::Args;
+use itertools::Itertools;
+use nix::unistd::geteuid;
+use serde::{Deserialize, Serialize};
 
 /// Amounts of resources, each of which may be left out.
-#[derive(Clone, Debug, Default, Args)]
+#[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
 pub(crate) struct Sizes {
     /// CPUs
     #[arg(long, value_name = "N", value_parser = quantity::millicpus, allow_negative_numbers = true)]
@@ -21,6 +24,7 @@ pub(crate) struct Sizes {
     gpus: Option<u64>,
     /// Another resource; may be repeated
     #[arg(long = "resource", value_name = "NAME=COUNT", value_parser = resource)]
+    #[serde(rename = "resource")]
     resources: Vec<(String, u64)>,
 }
 
@@ -61,4 +65,18 @@ pub(crate) fn resource(text: &str) -> Result<(String, u64), String> {
     let (name, count) = text.split_once('=').ok_or("write NAME=COUNT, for example fpga=2")?;
     name::check_custom_resource(name)?;
     Ok((name.to_owned(), quantity::count(count)?))
+}
+
+/// Of the user who runs this.
+pub(crate) fn own_name() -> String {
+    apportion_trust::peer::name_of(geteuid().as_raw()).unwrap_or_else(|| geteuid().to_string())
+}
+
+/// Rising indexes, such as `1,3,7-9`.
+pub(crate) fn show_indexes(runs: impl Iterator<Item = (u64, u64)>) -> String {
+    let runs = runs.coalesce(|a, b| if a.1 + 1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
+    runs.map(
+        |(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") },
+    )
+    .join(",")
 }

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use apportion_api::{NodeRow, Number};
+use apportion_api::Number;
 use apportion_engine::{Amounts, NodeSpec, Policy, Principal, Weight};
 use apportion_notation::document::{Diagnostic, Document};
 use apportion_notation::policy::{self, Orders, Review};
 use apportion_notation::quantity::show_number;
-use apportion_server::numbers;
 use itertools::Itertools;
-use nix::unistd::Group;
+use nix::unistd::{Group, User};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::rows::numbers;
 use crate::shares;
 
 /// What is shown while no policy has been applied.
@@ -23,13 +23,8 @@ pub fn in_force(stored: String) -> String {
     if stored.is_empty() { DEFAULTS.to_owned() } else { stored }
 }
 
-/// A node, as the engine has it.
-pub fn node_spec(NodeRow { name, capacity, gpu_model, labels }: NodeRow) -> NodeSpec {
-    NodeSpec { name, capacity, gpu_model, labels }
-}
-
-/// A misspelt group would let nobody in, without a word.
-pub fn unknown_groups(policy: &Policy) -> Vec<String> {
+/// A misspelt name would let nobody in, without a word.
+pub fn unknown_names(policy: &Policy) -> Vec<String> {
     let of_queues =
         policy.queues_and_templates().flat_map(|it| it.members.iter().flatten().chain(&it.admins));
     let of_tags = policy.tags.values().flat_map(|tag| tag.members.iter().flatten());
@@ -37,12 +32,16 @@ pub fn unknown_groups(policy: &Policy) -> Vec<String> {
         .chain(of_tags)
         .chain(policy.placement.iter().flat_map(|it| &it.who))
         .chain(&policy.admins);
-    let groups = principals.filter_map(|principal| match principal {
-        Principal::Group(name) => Some(name),
-        _ => None,
+    let names = principals.filter_map(|principal| match principal {
+        Principal::Group(name) => Some(("group", name)),
+        Principal::User(name) => Some(("user", name)),
+        Principal::Everyone => None,
     });
-    let unknown = groups.unique().filter(|name| matches!(Group::from_name(name), Ok(None)));
-    unknown.map(|name| format!("this machine has no group named `{name}`")).collect()
+    let unknown = names.unique().filter(|&(kind, name)| match kind {
+        "group" => matches!(Group::from_name(name), Ok(None)),
+        _ => matches!(User::from_name(name), Ok(None)),
+    });
+    unknown.map(|(kind, name)| format!("this machine has no {kind} named `{name}`")).collect()
 }
 
 /// A policy on some nodes. Amounts are CPUs, bytes and counts.
@@ -127,7 +126,7 @@ impl Resolved {
         orders: Orders,
     ) -> Result<Self, PolicyFault> {
         let review = |policy: &Policy| {
-            Review::new(policy, nodes).map_err(|it| PolicyFault {
+            Review::in_full(policy, nodes).map_err(|it| PolicyFault {
                 line: None,
                 message: it.to_string(),
                 rendered: it.to_string(),
@@ -136,7 +135,7 @@ impl Resolved {
         let policy = policy::read(&document, &review(&Policy::default())?.capacity, orders);
         let policy = policy.map_err(|it| PolicyFault::at(&document, &it))?;
         let Review { capacity, limits, other_limits, mut warnings } = review(&policy)?;
-        warnings.extend(unknown_groups(&policy));
+        warnings.extend(unknown_names(&policy));
         let queues = limits
             .queues
             .iter()

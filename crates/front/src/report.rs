@@ -11,6 +11,7 @@ use itertools::Itertools;
 use jiff::civil::Date;
 use maud::{Markup, html};
 
+use crate::or_dash;
 use crate::time;
 
 /// What a report is by, unless it is told otherwise.
@@ -55,7 +56,7 @@ fn day(text: &str, missing: [u32; 2]) -> Result<u32, String> {
 /// Refuses a query whose days are the wrong way round.
 pub fn check(query: &ReportQuery) -> Result<(), String> {
     let is_backwards = query.from.zip(query.to).is_some_and(|(from, to)| from > to);
-    (!is_backwards).then_some(()).ok_or_else(|| "the report ends before it begins".to_owned())
+    (!is_backwards).ok_or_else(|| "the report ends before it begins".to_owned())
 }
 
 /// A cell that no spreadsheet takes for a formula.
@@ -133,7 +134,6 @@ impl Report {
     }
 
     fn figures(&self, row: &ReportRow) -> Vec<String> {
-        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
         let rest = [
             row.started.to_string(),
             row.failed.to_string(),

@@ -84,7 +84,8 @@ fn forecast(forecast: Option<Forecast>) -> Vec<String> {
     };
     vec![
         when,
-        "if nothing else arrives, cycles run, and jobs run to their time limits (24h with none)"
+        "if nothing else arrives, cycles run, and jobs run to their time limits (24h with none); \
+         sooner if they end sooner"
             .to_owned(),
     ]
 }

@@ -3,6 +3,7 @@
 use apportion_engine::ANY;
 use apportion_notation::document::LARGEST_FILE;
 use apportion_notation::name;
+use apportion_notation::policy::{MOST_COUNTED, MOST_QUEUES};
 use indexmap::{IndexMap, IndexSet};
 use toml::Value;
 
@@ -12,9 +13,7 @@ use crate::source::{Error, Result};
 use crate::usage::Usage;
 use crate::value::{self, quoted};
 
-const MOST_QUEUES: usize = 10_000;
 const MOST_RULES: usize = 100_000;
-const MOST_COUNTED: usize = 32;
 
 /// A table of the policy file.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

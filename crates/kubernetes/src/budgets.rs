@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
 
+use crate::labels::Labels;
 use crate::pod::Pod;
 use crate::rules::Selector;
 
@@ -30,11 +31,26 @@ impl Budgets {
 
     /// The name of one that would not let all of a group's pods go.
     pub(crate) fn in_the_way(&self, pods: &[&Pod]) -> Option<&str> {
-        let mut all = self.0.get(&pods.first()?.reference.namespace)?.iter();
-        let staying = || pods.iter().filter(|it| !it.is_leaving && it.own().admitted.is_some());
+        let all = self.0.get(&pods.first()?.reference.namespace)?;
+        // The API server refuses a pod that has several, whatever they allow.
+        let has_several = |pod: &&Pod| all.values().filter(|it| covers(&it.0, pod)).count() > 1;
         let is_short = |(selector, allowed): &(Selector, usize)| {
-            staying().filter(|it| selector.matches("", &it.own().labels)).count() > *allowed
+            let mut covered = pods.iter().filter(|pod| covers(selector, pod));
+            covered.clone().count() > *allowed || covered.any(has_several)
         };
-        all.find(|it| is_short(it.1)).map(|it| it.0.as_str())
+        all.iter().find(|it| is_short(it.1)).map(|it| it.0.as_str())
     }
+
+    /// Counts an eviction at once, since another may be decided before the watch tells of it.
+    pub(crate) fn spend(&mut self, namespace: &str, labels: &Labels) {
+        let all = self.0.get_mut(namespace).into_iter().flat_map(BTreeMap::values_mut);
+        for (_, allowed) in all.filter(|it| it.0.matches("", labels)) {
+            *allowed = allowed.saturating_sub(1);
+        }
+    }
+}
+
+/// Whether evicting a pod would count against a budget.
+fn covers(selector: &Selector, pod: &Pod) -> bool {
+    !pod.is_leaving && pod.own().admitted.is_some() && selector.matches("", &pod.own().labels)
 }

@@ -34,6 +34,8 @@ pub(crate) enum Verb {
     /// Sets its condition, unless it has changed since this version: it may have been bound.
     Explain {
         text: String,
+        /// An autoscaler should add some for it.
+        wants_nodes: bool,
         version: String,
     },
     /// Makes an event.
@@ -78,8 +80,9 @@ fn request(
             let body = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": options});
             pods.create_subresource("eviction", name, &plain, bytes(body))
         }
-        Verb::Explain { text, version } => {
-            let condition = json!({"type": SCHEDULED, "status": "False", "reason": "Unschedulable", "message": text, "lastTransitionTime": now});
+        Verb::Explain { text, wants_nodes, version } => {
+            let reason = if *wants_nodes { "Unschedulable" } else { "Waiting" };
+            let condition = json!({"type": SCHEDULED, "status": "False", "reason": reason, "message": text, "lastTransitionTime": now});
             set_condition(pod, condition, Some(version))
         }
         Verb::Remark { reason, text } => {
@@ -105,7 +108,9 @@ fn set_condition(
     version: Option<&str>,
 ) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
     let mut body = json!({"metadata": {"uid": &**uid}, "status": {"conditions": [condition]}});
-    version.into_iter().for_each(|it| body["metadata"]["resourceVersion"] = it.into());
+    if let Some(it) = version {
+        body["metadata"]["resourceVersion"] = it.into();
+    }
     let pods = Request::new(core::Pod::url_path(&(), Some(namespace)));
     pods.patch_subresource("status", name, &PatchParams::default(), &Patch::Strategic(body))
 }

@@ -17,6 +17,7 @@ use crate::{SCHEDULER, connect, requests, runtime};
 
 const INDEX: &str = "metadata.annotations['batch.kubernetes.io/job-completion-index']";
 const LONGEST_NAME: usize = 40;
+const MOST_REJECTIONS: u32 = 3;
 /// "And" of "or" is multiplied out, since Kubernetes has "or" of "and".
 const MOST_TERMS: usize = 256;
 
@@ -43,13 +44,16 @@ pub fn job_manifest(job: &NewJob, image: &str, tag: &str) -> Result<Value> {
         Some(stem.trim_end_matches('-')).filter(|it| !it.is_empty()).unwrap_or("job")
     );
 
+    let fail = if job.array.is_some() { "FailIndex" } else { "FailJob" };
     let mut spec = json!({
         "suspend": job.hold,
-        "backoffLimit": 0,
+        // Only a pod that its node turns down gets as far as this limit.
+        "backoffLimit": MOST_REJECTIONS,
         // Making way is no failure, and the pod is made again.
         "podFailurePolicy": {"rules": [
-            {"action": "Count", "onPodConditions": [{"type": STOPPED}]},
+            {"action": fail, "onPodConditions": [{"type": STOPPED}]},
             {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
+            {"action": fail, "onExitCodes": {"operator": "NotIn", "values": [0]}},
         ]},
         "template": {
             "metadata": {"labels": labels(job, &name)},
@@ -70,7 +74,8 @@ pub fn job_manifest(job: &NewJob, image: &str, tag: &str) -> Result<Value> {
                     "with --image, an array's indexes run from 0 with no gap, as in --array 0-99"
                 );
             };
-            (spec["backoffLimit"], spec["backoffLimitPerIndex"]) = (Value::Null, 0.into());
+            (spec["backoffLimit"], spec["backoffLimitPerIndex"]) =
+                (Value::Null, MOST_REJECTIONS.into());
             (count, array.throttle.unwrap_or(count).min(count))
         }
     };

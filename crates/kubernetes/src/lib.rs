@@ -17,6 +17,7 @@ mod pod;
 mod requests;
 mod rules;
 mod session;
+mod trimmed;
 mod volumes;
 
 use anyhow::{Context, Result};

@@ -83,7 +83,7 @@ impl Pod {
     /// which it got that, whatever becomes of its labels and its owner.
     pub(crate) fn succeed(&mut self, former: &Self) {
         // No binding lands once it has been deleted, though a finalizer may keep it for good.
-        let may_be_bound = former.is_bound || !self.is_leaving;
+        let may_be_bound = former.is_bound || (self.own.is_some() && !self.is_leaving);
         self.node = self.node.take().or_else(|| former.node.clone().filter(|_| may_be_bound));
         self.is_bound |= former.is_bound;
         self.is_leaving |= former.is_leaving;
@@ -120,17 +120,22 @@ impl From<core::Pod> for Pod {
             let number = it.host_port.filter(|&it| it > 0)?;
             Some(format!("{}/{number}", it.protocol.as_deref().unwrap_or("TCP")))
         };
+        let is_ours = spec.scheduler_name.as_deref() == Some(SCHEDULER);
+        // Another scheduler is evicting pods there for it, and would go on if we took the room.
+        let nominated = status
+            .nominated_node_name
+            .clone()
+            .filter(|it| !it.is_empty() && !is_ours && !is_leaving);
         Self {
             created: metadata.creation_timestamp.as_ref().map(|it| it.0),
-            node: spec.node_name.clone(),
+            node: spec.node_name.clone().or(nominated),
             is_bound: spec.node_name.is_some(),
             needs: requests::of_pod(&spec, &status),
             ports: ports.filter_map(port).collect(),
             aversions: Aversion::of(&spec, &reference.namespace),
             end: end_of(&status, is_leaving),
             is_leaving,
-            own: (spec.scheduler_name.as_deref() == Some(SCHEDULER))
-                .then(|| Box::new(Own::new(&reference, metadata, &spec, status))),
+            own: is_ours.then(|| Box::new(Own::new(&reference, metadata, &spec, status))),
             reference,
         }
     }

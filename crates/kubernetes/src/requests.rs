@@ -115,8 +115,17 @@ pub(crate) fn of_pod(spec: &PodSpec, status: &PodStatus) -> Amounts {
     }
     spec.containers.iter().for_each(|it| add(&mut lasting, &of(it)));
     raise(&mut most, &lasting);
-    most.extend(requested(spec.resources.as_ref()));
+    let whole = requested(spec.resources.as_ref());
+    most.extend(whole.clone());
     add(&mut most, &amounts(spec.overhead.as_ref()));
+    // The same holds of a pod that is resized as a whole, whose status counts its overhead.
+    let mut has = requested(status.resources.as_ref());
+    raise(&mut has, &amounts(status.allocated_resources.as_ref()));
+    has.retain(|resource, _| whole.contains_key(resource));
+    match is_infeasible {
+        true => most.extend(has),
+        false => raise(&mut most, &has),
+    }
     most.insert(PODS.to_owned(), 1);
     most
 }

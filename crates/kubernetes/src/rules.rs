@@ -65,8 +65,23 @@ impl Selector {
         Self(vec![labels.iter().map(|(key, value)| Requirement::equal(key, value)).collect()])
     }
 
-    pub(crate) fn of_any_value<'a>(key: &str, values: impl Iterator<Item = &'a str>) -> Self {
-        Self(values.map(|value| vec![Requirement::equal(key, value)]).collect())
+    pub(crate) fn of_any_value<'a>(keys: &[&str], values: impl Iterator<Item = &'a str>) -> Self {
+        Self(
+            values
+                .flat_map(|value| keys.iter().map(|key| vec![Requirement::equal(key, value)]))
+                .collect(),
+        )
+    }
+
+    /// Also matches what has none of these labels.
+    pub(crate) fn or_with_none_of(mut self, keys: &[&str]) -> Self {
+        let absent = |&key: &&str| Requirement {
+            key: Some(key.to_owned()),
+            operator: "DoesNotExist".to_owned(),
+            values: Vec::new(),
+        };
+        self.0.push(keys.iter().map(absent).collect());
+        self
     }
 
     pub(crate) fn of_pods(selector: &LabelSelector) -> Self {

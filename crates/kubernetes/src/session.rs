@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::calls;
 use crate::controller::{Controller, Object};
 use crate::lease::Candidate;
+use crate::trimmed::Trimmed;
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 const PAUSE_WHILE_STARTING: Duration = Duration::from_millis(50);
@@ -60,10 +61,10 @@ fn watch<Kind>(client: &Client, wrap: fn(Kind) -> Object) -> BoxStream<'static, 
 where
     Kind: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let sighting = move |event: watcher::Result<Event<Kind>>| {
+    let sighting = move |event: watcher::Result<Event<Trimmed<Kind>>>| {
         Ok(match event.with_context(|| format!("cannot watch {}", Kind::plural(&())))? {
-            Event::Apply(it) | Event::InitApply(it) => Sighting::Of(Box::new(wrap(it)), false),
-            Event::Delete(it) => Sighting::Of(Box::new(wrap(it)), true),
+            Event::Apply(it) | Event::InitApply(it) => Sighting::Of(Box::new(wrap(it.0)), false),
+            Event::Delete(it) => Sighting::Of(Box::new(wrap(it.0)), true),
             Event::Init => Sighting::ListBegins,
             Event::InitDone => Sighting::ListEnds,
         })

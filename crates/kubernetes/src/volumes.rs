@@ -8,7 +8,11 @@ use kube::ResourceExt;
 use crate::rules::Selector;
 
 /// An older way for a volume to say where it is. Several values have `__` between them.
-const ZONE_LABELS: [&str; 2] = ["topology.kubernetes.io/zone", "topology.kubernetes.io/region"];
+/// Each has a present name and a former one.
+const ZONE_LABELS: [[&str; 2]; 2] = [
+    ["topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"],
+    ["topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"],
+];
 
 #[derive(Debug, Default)]
 pub(crate) struct Volumes {
@@ -37,8 +41,9 @@ impl Volumes {
     pub(crate) fn note_volume(&mut self, volume: PersistentVolume, is_gone: bool) {
         let affinity =
             volume.spec.as_ref().and_then(|it| it.node_affinity.as_ref()?.required.as_ref());
-        let zones = ZONE_LABELS.into_iter().filter_map(|key| {
-            Some(Selector::of_any_value(key, volume.labels().get(key)?.split("__")))
+        let zones = ZONE_LABELS.into_iter().filter_map(|keys| {
+            let values = keys.iter().find_map(|&key| volume.labels().get(key))?.split("__");
+            Some(Selector::of_any_value(&keys, values).or_with_none_of(ZONE_LABELS.as_flattened()))
         });
         match is_gone {
             true => self.selectors.remove(&volume.name_any()),

@@ -7,4 +7,5 @@ pub mod label;
 pub mod name;
 pub mod policy;
 pub mod quantity;
+pub mod slurm;
 pub mod usage;

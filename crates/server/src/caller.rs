@@ -106,7 +106,7 @@ impl Caller {
                 hint.unwrap_or_default()
             ))
         };
-        self.is_admin(policy).then_some(()).ok_or_else(refusal)
+        self.is_admin(policy).ok_or_else(refusal)
     }
 
     /// Its submitter may control a job, and so may the administrators of the site or of its queue.
@@ -120,7 +120,7 @@ impl Caller {
             || self.is_admin(policy)
             || (self.has_powers && policy.administers(&submission.job.queue, &self.identity));
         let submitter = &submission.job.submitter;
-        is_allowed.then_some(()).ok_or_else(|| {
+        is_allowed.ok_or_else(|| {
             Failure::Forbidden(format!(
                 "only {submitter}, who submitted job {id}, or an administrator may do that"
             ))

@@ -42,7 +42,7 @@ async fn refuse(link: Link, role: &Role, failure: Failure) -> io::Result<()> {
 fn check_version(version: u32) -> Result<(), Failure> {
     let mismatch =
         || Failure::Invalid(format!("the server speaks protocol {VERSION}, not {version}"));
-    (version == VERSION).then_some(()).ok_or_else(mismatch)
+    (version == VERSION).ok_or_else(mismatch)
 }
 
 /// A connection to the socket in the state folder.

@@ -1,18 +1,14 @@
 //! Between the types of the engine, the disk and the wire.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::ops::RangeInclusive;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
 use std::time::Duration;
 
 use apportion_api::node::Accepts;
 use apportion_api::roster::Trust;
-use apportion_api::{Audience, Credentials, NodeRow, Number, ShareRow, Warning};
+use apportion_api::{Audience, Credentials, Warning};
 use apportion_engine::{
-    Amounts, Constraint, Credential, Fading, History, JobId, JobRange, MILLICPUS_PER_CPU, NodeSpec,
-    Owner, Request, Role, Share, Step, Submission, Time, UsageSnapshot, Windows, names,
+    Constraint, Credential, Fading, History, JobId, JobRange, Owner, Request, Role, Step,
+    Submission, Time, UsageSnapshot, Windows,
 };
 use apportion_notation::label;
 use apportion_store::{Account, records};
@@ -117,10 +113,6 @@ pub(crate) fn trust_record(trust: Trust) -> records::Trust {
     }
 }
 
-pub(crate) fn node_row(NodeSpec { name, capacity, gpu_model, labels }: NodeSpec) -> NodeRow {
-    NodeRow { name, capacity, gpu_model, labels }
-}
-
 pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
     let member = |(path, history): (Vec<Step>, History)| {
         let mut member =
@@ -175,108 +167,11 @@ pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
     UsageSnapshot { at: Time::from_millis(at), fading, capacity, coverage, members, tags }
 }
 
-pub(crate) fn number(resource: &str, amount: f64) -> Number {
-    Number(if names::whole_of(resource) == names::CPU {
-        amount / MILLICPUS_PER_CPU as f64
-    } else {
-        amount
-    })
-}
-
-/// Amounts as listings have them: CPUs, bytes and counts.
-pub fn numbers(amounts: &Amounts) -> BTreeMap<String, Number> {
-    amounts
-        .iter()
-        .map(|(resource, &amount)| (resource.clone(), number(resource, amount as f64)))
-        .collect()
-}
-
-/// A member of the share tree as listings have it.
-pub fn share_row(share: Share) -> ShareRow {
-    // Rounded, since a due carries noise in its last digits.
-    let due = |(resource, &due): (&String, &f64)| {
-        let rounded = match (share.held.get(resource), names::whole_of(resource)) {
-            (Some(&same), _) if (due - same as f64).abs() <= due * 1e-7 => same as f64,
-            (_, names::CPU) => due.round(),
-            (_, names::MEMORY) => (due / 4096.0).round() * 4096.0,
-            _ => (due * 1000.0).round() / 1000.0,
-        };
-        (resource.clone(), number(resource, rounded))
-    };
-    let kind = match share.role {
-        Role::Queue => "queue",
-        Role::User => "user",
-        Role::App => "app",
-    };
-    let rounded = |share: f64| (share * 1e6).round() / 1e6;
-    ShareRow {
-        due: share.due.iter().map(due).collect(),
-        held: numbers(&share.held),
-        guarantee: numbers(&share.guarantee),
-        max: numbers(&share.max),
-        path: share.path,
-        kind: kind.to_owned(),
-        weight: Number(share.weight),
-        running: share.running,
-        waiting: share.waiting,
-        held_share: rounded(share.held_share),
-        due_share: rounded(share.due_share),
-        guarantee_share: rounded(share.guarantee_share),
-        max_share: share.max_share.map(rounded),
-        usage: share.usage,
-    }
-}
-
 pub(crate) fn credentials(
     submission: &records::Submission,
     command: &records::Command,
 ) -> Credentials {
     Credentials { uid: submission.uid, gid: command.gid, groups: command.groups.clone() }
-}
-
-/// The path of a job's log. With no `task`, the pattern for a whole array. It is absolute, unless
-/// the attempt was relocated.
-pub(crate) fn log_path(
-    submission: &records::Submission,
-    command: &records::Command,
-    task: Option<u64>,
-    attempt: Option<&records::Attempt>,
-) -> Vec<u8> {
-    let pattern = command.output.as_ref().map_or(&b"apportion-%j.out"[..], |pattern| pattern);
-    expand(pattern, submission, command, task, attempt)
-}
-
-/// The same, of any of its files.
-pub(crate) fn expand(
-    mut rest: &[u8],
-    submission: &records::Submission,
-    command: &records::Command,
-    task: Option<u64>,
-    attempt: Option<&records::Attempt>,
-) -> Vec<u8> {
-    let mut name = Vec::new();
-    while let [byte, tail @ ..] = rest {
-        let digits = tail.iter().take(2).take_while(|it| it.is_ascii_digit()).count();
-        let width =
-            tail[..digits].iter().fold(0, |width, digit| width * 10 + usize::from(digit - b'0'));
-        let padded = |number: u64| format!("{number:0width$}");
-        let replacement = match (byte, tail.get(digits), task) {
-            (b'%', Some(b'%'), _) => Some("%".to_owned()),
-            (b'%', Some(b'A'), _) => Some(padded(submission.id)),
-            (b'%', Some(b'j'), Some(task)) => Some(padded(task)),
-            (b'%', Some(b'a'), Some(task)) => Some(padded(submission.index(task).unwrap_or(0))),
-            (b'%', Some(b'N'), _) => attempt.map(|it| it.nodes[0].0.clone()),
-            _ => None,
-        };
-        name.extend(
-            replacement.as_ref().map_or(std::slice::from_ref(byte), |text| text.as_bytes()),
-        );
-        rest = &tail[if replacement.is_some() { digits + 1 } else { 0 }..];
-    }
-    let directory =
-        if attempt.is_some_and(|it| it.relocated) { &[] } else { &command.directory[..] };
-    let directory = Path::new(OsStr::from_bytes(directory));
-    directory.join(OsStr::from_bytes(&name)).into_os_string().into_vec()
 }
 
 /// Of a policy's text.

@@ -37,7 +37,6 @@ impl Entrance {
     pub fn readiness(&self) -> Result<(), Failure> {
         let is_writable = *self.shared()?.scheduler.is_writable.borrow();
         is_writable
-            .then_some(())
             .ok_or_else(|| Failure::Unavailable("the server cannot write its state".to_owned()))
     }
 

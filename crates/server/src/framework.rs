@@ -33,7 +33,7 @@ pub struct StreamId {
 }
 
 /// Where a framework's notices arrive. It closes when the framework is removed or replaced.
-pub type Notices = mpsc::UnboundedReceiver<Notice>;
+pub type Notices = mpsc::Receiver<Notice>;
 
 /// Some room on one node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -16,6 +16,7 @@ mod handle;
 mod keyring;
 mod listing;
 mod network;
+mod paths;
 pub mod pods;
 mod ration;
 mod rehearsal;
@@ -32,7 +33,6 @@ mod simulation;
 mod wording;
 
 pub use caller::identity_of;
-pub use convert::{numbers, share_row};
 pub use entrance::Entrance;
 pub use ration::Ration;
 pub use retention::Retention;

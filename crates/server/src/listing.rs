@@ -8,7 +8,8 @@ use apportion_store::records::{
     Attempt, CancellationCause, Counts, Course, Ending, Submission, Verdict,
 };
 
-use crate::convert::{self, log_path, seconds};
+use crate::convert::{self, seconds};
+use crate::paths::log_path;
 use crate::scheduler::{Fault, not_for_pods};
 use crate::wording;
 
@@ -169,7 +170,7 @@ pub(crate) fn detail(store: &Reader, id: u64, viewer: Viewer) -> Result<JobDetai
             command: command.arguments.iter().map(|argument| text(argument)).collect(),
             directory: text(&command.directory),
             errors: command.errors.as_ref().map(|it| {
-                text(&convert::expand(
+                text(&crate::paths::expand(
                     it,
                     &submission,
                     &command,

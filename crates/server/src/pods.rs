@@ -158,8 +158,13 @@ pub enum Order {
     Start(Booking),
     /// Evict them.
     Stop(Stop),
-    /// Say on them that this is why they wait.
-    Explain(String),
+    /// Say on them why they wait.
+    Explain {
+        /// In words.
+        text: String,
+        /// A rule holds them back, and not only a lack of room.
+        is_by_policy: bool,
+    },
 }
 
 /// Why and how to stop a unit.

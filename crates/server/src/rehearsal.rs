@@ -9,7 +9,8 @@ use apportion_engine::{self as engine, Engine, JobRange, Policy, Role, Time};
 use apportion_notation::explain;
 use apportion_store::records::Submission;
 
-use crate::convert::{seconds, share_row};
+use crate::convert::seconds;
+use apportion_front::rows::share_row;
 
 /// The engine as it stood at one moment.
 pub(crate) struct Rehearsal {

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use apportion_api::report::{Grouping, ReportQuery, ReportRow};
-use apportion_engine::{MILLICPUS_PER_CPU, names};
+use apportion_engine::{MILLICPUS_PER_CPU, Queue, names};
 use apportion_store::records::Totals;
 use apportion_store::{Account, Reader};
 
 use crate::scheduler::Fault;
-use crate::search::is_within;
 
 const HOUR: f64 = 3600.0;
 const GIBIBYTE: f64 = (1_u64 << 30) as f64;
@@ -27,7 +26,10 @@ pub(crate) fn report(
     let days = query.from.unwrap_or(0)..=query.to.unwrap_or(u32::MAX);
     store.totals(days, |day, Account { queue, user }, totals| {
         if query.user.as_ref().is_none_or(|it| *it == user)
-            && query.queue.as_ref().is_none_or(|it| is_within(&queue, it))
+            && query
+                .queue
+                .as_ref()
+                .is_none_or(|it| Queue::is_within(&queue, it.trim_end_matches('/')))
         {
             let group = (
                 by_month.then_some(day / 100),

@@ -11,11 +11,11 @@ use crate::shared::Shared;
 const KEPT_EVENTS: u64 = 500_000;
 const KEPT_ACTS: u64 = 1_000_000;
 /// However many have ended, whoever waits for a job has this long to see how it did.
-const LEAST_KEPT: Duration = Duration::from_secs(5 * 60);
+const LEAST_KEPT: Duration = Duration::from_mins(5);
 /// Finding the latest means sorting all, so it waits until there are this much too many.
 const SLACK_ONE_IN: u64 = 100;
 const BUSY_PERIOD: Duration = Duration::from_secs(60);
-const IDLE_PERIOD: Duration = Duration::from_secs(60 * 60);
+const IDLE_PERIOD: Duration = Duration::from_hours(1);
 const PORTION: u32 = 500;
 /// The scheduler gets this many times as long for itself as a portion took.
 const REST: u32 = 4;

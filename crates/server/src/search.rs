@@ -22,13 +22,6 @@ const SUBMISSIONS_AT_ONCE: u32 = 128;
 /// A page is cut short once it has taken this long, so that no search holds a thread.
 const LONGEST_LOOK: Duration = Duration::from_millis(40);
 
-/// Whether a queue is another, or beneath it.
-pub(crate) fn is_within(queue: &str, other: &str) -> bool {
-    queue
-        .strip_prefix(other.trim_end_matches('/'))
-        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-}
-
 fn search(filter: &JobFilter, viewer: Viewer) -> Result<Search<'_>, Failure> {
     let stage = |state: &State| match state {
         State::Pending => Stage::Pending,
@@ -202,7 +195,8 @@ impl Page<'_> {
         // Of the tasks that are not held, these may wait for another reason than their neighbours.
         let awaits_counterparts =
             array.job.conditions.iter().flatten().any(|it| matches!(it, Condition::Counterpart(_)));
-        let begun = listing::tally(array).total() - listing::tally(array).pending + held.len();
+        let tally = listing::tally(array);
+        let begun = tally.total() - tally.pending + held.len();
         let within_throttle = array.job.throttle.map_or(0, |most| begun + 2 * u64::from(most));
         let singles = if awaits_counterparts { u64::MAX } else { within_throttle };
         let mut previous = None;

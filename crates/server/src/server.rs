@@ -31,7 +31,7 @@ use crate::{network, retention};
 const STANDBY_PERIOD: Duration = Duration::from_millis(500);
 /// How often servers that share a store look for each other in it.
 const SURVEY_PERIOD: Duration = Duration::from_secs(1);
-const ANNOUNCE_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
+const ANNOUNCE_PERIOD: Duration = Duration::from_hours(24);
 
 /// How a server is set up.
 #[derive(Clone, Debug)]

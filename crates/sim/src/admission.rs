@@ -22,7 +22,14 @@ pub(crate) fn admit(
     let identity = Identity { user: owner.user.clone(), groups: groups.clone() };
     let explain = |error: RouteError| explain::route_error(&error, &identity.user, policy);
     let asked = Some(&*stated.queue).filter(|queue| !queue.is_empty());
-    let asked = if is_log { asked.and_then(|name| queue_named(policy, name)) } else { asked };
+    let known = asked.filter(|_| is_log).and_then(|name| queue_named(policy, name));
+    if is_log && asked.is_some() && known.is_none() && !policy.queues.is_empty() {
+        warning = Some(
+            "some jobs name a queue that the policy lacks, and are placed as if they named none"
+                .to_owned(),
+        );
+    }
+    let asked = if is_log { known.as_deref() } else { asked };
     match policy.route(asked, &owner.app, &identity, true) {
         Err(error @ RouteError::Unknown(..)) => {
             warning = Some(format!("a queue has the default settings, since {}", explain(error)));
@@ -45,11 +52,14 @@ pub(crate) fn admit(
     Ok(Admitted { owner, request, warning })
 }
 
-/// Other schedulers log an account by its last name alone, wherever it stands in the tree.
-fn queue_named<'a>(policy: &'a Policy, name: &'a str) -> Option<&'a str> {
-    if policy.has_queue(name) || policy.template_for(name).is_some() {
-        return Some(name);
-    }
+/// Slurm logs an account by its last name alone, wherever it stands in the tree. YARN writes
+/// `root.physics.hep`.
+fn queue_named(policy: &Policy, name: &str) -> Option<String> {
+    let from_yarn = name.strip_prefix("root.").unwrap_or(name).replace('.', "/");
+    let mut paths = [name, &from_yarn].into_iter();
+    let whole = paths.find(|it| policy.has_queue(it) || policy.template_for(it).is_some());
     let paths = policy.queues.iter().flat_map(|queue| Queue::lineage(&queue.path));
-    paths.filter(|path| path.rsplit('/').next() == Some(name)).all_equal_value().ok()
+    let by_last_name =
+        || paths.filter(|it| it.rsplit('/').next() == Some(name)).all_equal_value().ok();
+    whole.or_else(by_last_name).map(str::to_owned)
 }

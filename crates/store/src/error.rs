@@ -59,7 +59,9 @@ pub enum Error {
     #[error("{0} has no state; is that where the server keeps it?")]
     Empty(String),
     /// The target of a copy is in use.
-    #[error("{0} already exists or has state, which is never overwritten; name another place")]
+    #[error(
+        "{0} already exists or has state, which is never overwritten; move that aside, or name another place"
+    )]
     Occupied(String),
 }
 

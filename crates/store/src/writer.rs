@@ -91,7 +91,7 @@ impl Store {
 
     fn expect_epoch(&self, sql: &str) -> Result<()> {
         let epoch = self.one(sql, &[], |row| row.number(0))?;
-        (epoch == Some(self.epoch)).then_some(()).ok_or(Error::Deposed)
+        (epoch == Some(self.epoch)).ok_or(Error::Deposed)
     }
 
     /// From now on asks `fails` at each write, and both before and after each commit. If it says

@@ -9,11 +9,15 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::de::DeserializeOwned;
 use serde_json::{Number, Value};
+use tokio::sync::Semaphore;
 
 use crate::problem::Problem;
 
 /// A policy of the largest size, with room for its escapes.
 const LARGEST_BODY: usize = 20 << 20;
+const SMALL_BODY: u64 = 1 << 20;
+/// Larger ones, and those of unknown length, take turns in memory.
+static LARGE_BODIES: Semaphore = Semaphore::const_new(8);
 const LONGEST_UPLOAD: Duration = Duration::from_secs(30);
 
 /// Whom the guard let in.
@@ -78,6 +82,11 @@ async fn object(request: Request) -> Result<Value, Problem> {
     if request.body().size_hint().lower() > LARGEST_BODY as u64 {
         return Err(too_large());
     }
+    let is_large = request.body().size_hint().upper().is_none_or(|it| it > SMALL_BODY);
+    let _turn = match is_large {
+        true => Some(LARGE_BODIES.acquire().await),
+        false => None,
+    };
     let upload = tokio::time::timeout(
         LONGEST_UPLOAD,
         axum::body::to_bytes(request.into_body(), LARGEST_BODY),
@@ -103,7 +112,9 @@ fn make_whole(value: &mut Value) {
                 .as_f64()
                 .filter(|it| it.fract() == 0.0)
                 .and_then(|it| Number::from_i128(it as i128));
-            whole.into_iter().for_each(|whole| *number = whole);
+            if let Some(whole) = whole {
+                *number = whole;
+            }
         }
         Value::Array(items) => items.iter_mut().for_each(make_whole),
         Value::Object(fields) => fields.values_mut().for_each(make_whole),

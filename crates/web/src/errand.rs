@@ -16,7 +16,7 @@ use utoipa::ToSchema;
 
 use crate::problem::Problem;
 
-const LONGEST_RUN: Duration = Duration::from_secs(5 * 60);
+const LONGEST_RUN: Duration = Duration::from_mins(5);
 const LONGEST_QUEUE: Duration = Duration::from_secs(2);
 
 /// What such a process reads, as JSON, from its standard input. It prints its answer.

@@ -48,8 +48,9 @@ impl Kernel for Linux {
 
     fn house(&mut self, launch: &Launch) -> io::Result<Quarters> {
         let others = (0..).zip(&self.setup.gpus).filter(|(it, _)| !launch.place.gpus.contains(it));
-        let (numbers, devices): (Vec<u32>, Vec<_>) =
+        let (numbers, mut devices): (Vec<u32>, Vec<_>) =
             others.filter_map(|(number, gpu)| Some((number, gpu.device?))).unzip();
+        devices.extend(&self.setup.unoffered);
         let hidden_gpus = numbers.iter().map(|number| 1 << number).sum();
         let take = |pool: &mut Pool| pool.take(Limits::of(launch), hidden_gpus, &devices);
         // The folder may be one that anyone can write to, so nobody must be able to guess the name.

@@ -25,6 +25,7 @@ use apportion_api::folder;
 use apportion_api::frame::Link;
 use apportion_api::keeper::{FromKeeper, ToKeeper};
 use apportion_api::step::{StepAnswer, StepRequest};
+use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::journal::Journal;
@@ -35,6 +36,9 @@ use crate::machine::{self, uptime_ms};
 
 /// Whoever stops the agent with one of these, by name or by unit, does not mean to lose exits.
 const IGNORED_SIGNALS: [i32; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
+/// Has a keeper stop its jobs, to wait again, as before its machine is turned off.
+pub const EVACUATE: Signal = Signal::POWER;
+const EVACUATION_GRACE_MS: u64 = 30_000;
 /// Marks a job's processes with their keeper's folder.
 const KEEPER_VARIABLE: &str = "APPORTION_KEEPER";
 /// How long a new keeper waits for the agent that started it.
@@ -49,7 +53,7 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
     let _ = rustix::process::setsid();
     let _ = rustix::thread::set_name(c"apportion-keep");
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    let Some(_lock) = folder::lock(&folder.join("keeper.lock"))? else { return Ok(()) };
+    let Some(_lock) = folder::lock(&folder.join(folder::KEEPER_LOCK))? else { return Ok(()) };
 
     machine::allow_many_files();
     let kernel = Linux::new(folder).context("cannot make a cgroup for jobs")?;
@@ -61,6 +65,7 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
 async fn serve(folder: &Path, mut keeper: Keeper<Linux>) -> anyhow::Result<()> {
     let _ignored = IGNORED_SIGNALS.map(|number| signal(SignalKind::from_raw(number)));
     let mut children = signal(SignalKind::child())?;
+    let mut evacuations = signal(SignalKind::from_raw(EVACUATE.as_raw()))?;
     let listener = folder::listen(folder)?;
     // Each is told nothing until it has said how the node is set up, and has had its inventory.
     let (mut agent, mut is_greeted) = (None::<Link>, false);
@@ -96,6 +101,10 @@ async fn serve(folder: &Path, mut keeper: Keeper<Linux>) -> anyhow::Result<()> {
                 }
             },
             _ = children.recv() => keeper.reap(uptime_ms()),
+            _ = evacuations.recv() => {
+                keeper.evacuate(EVACUATION_GRACE_MS, uptime_ms());
+                stay_until_ms = 0;
+            }
             replies = poll_fn(|context| keeper.kernel.steps.poll(context)) => {
                 outbox.extend(replies.into_iter().map(|(ticket, it)| FromKeeper::Step(ticket, it)));
             }

@@ -3,7 +3,10 @@
 //! The keeper forks and goes on at once. All that might block or that touches the user's files
 //! happens in the child, after it has become the user, and a failure comes back through a pipe.
 
-#![allow(unsafe_code, reason = "forking, signal dispositions and `environ` have no safe interface")]
+#![allow(
+    unsafe_code,
+    reason = "forking, signal dispositions, keyrings and `environ` have no safe interface"
+)]
 
 use std::ffi::{OsStr, OsString, c_char};
 use std::fs::{DirBuilder, File, OpenOptions};
@@ -14,8 +17,9 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use apportion_api::Credentials;
-use apportion_api::keeper::{Launch, Obstacle, Setup};
+use apportion_api::keeper::{Gpu, Launch, Obstacle, Setup};
 use apportion_trust::peer;
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::unistd::{ForkResult, Gid, fork, setgid, setgroups, setuid};
 use rustix::fs::{MemfdFlags, Mode};
@@ -32,6 +36,8 @@ use crate::hook;
 
 /// Out of the way of the descriptors that scripts choose for themselves.
 const LEAST_SCRIPT_DESCRIPTOR: i32 = 100;
+/// As if it had half of the node's memory more.
+const UNLIMITED_OOM_SCORE: &str = "500";
 
 /// An attempt, on its node.
 #[derive(Clone, Copy)]
@@ -71,7 +77,14 @@ impl Site<'_> {
         variables.push(("APPORTION_DIR", self.setup.state.clone().into()));
         variables.push((super::KEEPER_VARIABLE, self.keeper.to_owned()));
         if !self.setup.gpus.is_empty() {
-            let name = |gpu: u32| self.setup.gpus.get(gpu as usize).map(|it| it.name.clone());
+            let name = |number: u32| match self.setup.gpus.get(number as usize)? {
+                Gpu { uuid: Some(uuid), .. } => Some(uuid.clone()),
+                // CUDA numbers only the devices that it can open.
+                Gpu { device: Some(_), .. } => Some(
+                    self.record.place.gpus.iter().filter(|&&it| it < number).count().to_string(),
+                ),
+                Gpu { .. } => Some(number.to_string()),
+            };
             variables.push((
                 "CUDA_VISIBLE_DEVICES",
                 list(&launch.place.gpus, |gpu| name(gpu).unwrap_or_default()),
@@ -108,6 +121,19 @@ pub(super) fn restore_signals(signals: impl IntoIterator<Item = i32>) {
     }
 }
 
+/// A session keyring outlasts a change of user, so jobs would share the keys of whoever started us.
+fn leave_keyring() -> io::Result<()> {
+    let unnamed = std::ptr::null::<c_char>();
+    // SAFETY: the call takes a null name, and touches no memory of ours.
+    let keyring =
+        unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, unnamed) };
+    match Errno::result(keyring) {
+        // Where keyrings are barred, as in a container, they are barred to the job too.
+        Ok(_) | Err(Errno::ENOSYS | Errno::EPERM) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
 /// Closes every descriptor above the standard three, but `kept`.
 pub(super) fn close_descriptors(kept: Option<u32>) {
     let ranges =
@@ -131,10 +157,14 @@ pub(super) fn in_child(
             Ok(Pid::from_raw(child.as_raw()).expect("a child has a pid"))
         }
         ForkResult::Child => {
-            restore_signals(
-                super::IGNORED_SIGNALS.into_iter().chain([libc::SIGPIPE, libc::SIGCHLD]),
-            );
-            kept.iter().for_each(|(_, first)| first());
+            restore_signals(super::IGNORED_SIGNALS.into_iter().chain([
+                libc::SIGPIPE,
+                libc::SIGCHLD,
+                super::EVACUATE.as_raw(),
+            ]));
+            if let Some((_, first)) = &kept {
+                first();
+            }
             close_descriptors(kept.map(|(descriptor, _)| descriptor.as_raw_fd() as u32));
             work();
             // SAFETY: leaves without running the keeper's destructors.
@@ -230,13 +260,19 @@ impl<'a> Prepared<'a> {
         };
         confined.map_err(|error| fault("confine the job", error))?;
         rustix::process::setsid().map_err(|error| fault("start a session", error.into()))?;
+        if geteuid().is_root() {
+            leave_keyring().map_err(|error| fault("make a keyring", error))?;
+        }
+        if !launch.memory_is_limit {
+            // When the node runs short, such a job is killed before any that is within its limit.
+            let _ = std::fs::write("/proc/self/oom_score_adj", UNLIMITED_OOM_SCORE);
+        }
         if launch.attachment.is_some_and(|it| it.terminal.is_some()) {
             self.take_terminal().map_err(|error| fault("set up a terminal", error))?;
         }
         if launch.may_relocate {
             let spare = spare_folder(&setup.spare, record.uid);
-            let made =
-                self.make_own(&spare).or_else(|error| spare.is_dir().then_some(()).ok_or(error));
+            let made = self.make_own(&spare).or_else(|error| spare.is_dir().ok_or(error));
             made.map_err(|error| fault(&format!("make {}", spare.display()), error))?;
         }
         if record.pid.is_some() {
@@ -306,7 +342,9 @@ impl<'a> Prepared<'a> {
         if launch.attachment.is_none() {
             redirect(launch, &spare)?;
         }
-        remark.iter().for_each(|remark| drop(writeln!(io::stderr(), "apportion: {remark}")));
+        if let Some(remark) = &remark {
+            drop(writeln!(io::stderr(), "apportion: {remark}"));
+        }
         rustix::process::umask(Mode::from_bits_truncate(job.umask));
 
         let Err(error) = self.execute();

@@ -194,6 +194,14 @@ impl<K: Kernel> Keeper<K> {
         }
     }
 
+    /// Stops every job, to wait again. The server orders postponed launches again too.
+    pub(super) fn evacuate(&mut self, grace_ms: u64, now_ms: u64) {
+        self.postponed.clear();
+        for id in Vec::from_iter(self.running.keys().copied()) {
+            self.stop(id, StopCause::Requeued, grace_ms, now_ms);
+        }
+    }
+
     fn give_up(
         &mut self,
         launch: &Launch,
@@ -285,7 +293,9 @@ impl<K: Kernel> Keeper<K> {
         now_ms: u64,
     ) {
         self.kernel.vacate(record, now_ms);
-        slot.into_iter().for_each(|slot| self.journal.remove(slot));
+        if let Some(slot) = slot {
+            self.journal.remove(slot);
+        }
         self.postpone(pending, failure, now_ms);
     }
 
@@ -294,9 +304,17 @@ impl<K: Kernel> Keeper<K> {
         if failure.passing && pending.tries < MOST_TRIES {
             self.postponed.insert(pending.launch.attempt, (now_ms + RETRY_AFTER_MS, pending));
         } else {
+            // Everyone is shown a node's faults, and the rest of this message is about the user's files.
+            let message = match failure.obstacle {
+                Obstacle::Node => failure.message,
+                _ => format!(
+                    "it ran short: {}",
+                    failure.message.rsplit(": ").next().unwrap_or_default()
+                ),
+            };
             self.give_up(
                 &pending.launch,
-                Status::NotLaunched(Obstacle::Node, failure.message),
+                Status::NotLaunched(Obstacle::Node, message),
                 None,
                 now_ms,
             );
@@ -351,9 +369,9 @@ impl<K: Kernel> Keeper<K> {
                 attempt.next_look_ms = now_ms;
             }
             let tidied = self.vacating.extract_if(.., |_, it| it.2 == Some(pid)).next();
-            tidied
-                .into_iter()
-                .for_each(|(_, (slot, record, _))| self.conclude(slot, record, now_ms));
+            if let Some((_, (slot, record, _))) = tidied {
+                self.conclude(slot, record, now_ms);
+            }
             self.assign_strays(now_ms);
         }
     }
@@ -374,7 +392,9 @@ impl<K: Kernel> Keeper<K> {
                     )
                 };
                 let unconfined = self.running.values_mut().filter(|it| !it.orphaned);
-                unconfined.max_by_key(likelihood).into_iter().for_each(|it| it.strays.push(pid));
+                if let Some(it) = unconfined.max_by_key(likelihood) {
+                    it.strays.push(pid);
+                }
             }
         }
     }

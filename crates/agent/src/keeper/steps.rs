@@ -130,7 +130,9 @@ impl Steps {
 
     pub(super) fn note_exit(&mut self, pid: Pid, status: &Status) {
         let step = self.steps.values_mut().find(|it| it.pid == pid && it.exit_code.is_none());
-        step.into_iter().for_each(|step| step.exit_code = status.code());
+        if let Some(step) = step {
+            step.exit_code = status.code();
+        }
     }
 
     /// Tickets mean something only on the connection that they came by.
@@ -194,7 +196,9 @@ impl Steps {
                 answered = step.writer.replace(ticket);
             }
             StepCall::Resize(size) => {
-                step.ends.input.iter().for_each(|terminal| drop(resize(terminal.get_ref(), size)));
+                if let Some(terminal) = &step.ends.input {
+                    drop(resize(terminal.get_ref(), size));
+                }
             }
             StepCall::Signal(number) => {
                 Signal::from_named_raw(number).into_iter().for_each(|it| step.signal(it))

@@ -13,10 +13,13 @@ use crate::table::{self, print_json, say};
 #[derive(Debug, Subcommand)]
 pub(crate) enum Cycle {
     /// Start and evict nothing more, until resumed or run by hand
+    #[command(after_help = "Example: apportion cycle pause")]
     Pause,
     /// Go back to the policy's `cycle.mode`
+    #[command(after_help = "Example: apportion cycle resume")]
     Resume,
     /// Run one cycle now, and print what it did
+    #[command(after_help = "Example: apportion cycle run --dry-run")]
     Run {
         /// Only print what it would do
         #[arg(long)]

@@ -4,13 +4,15 @@ use std::io::Write;
 
 use anyhow::Result;
 use apportion_api::{JobFilter, JobRow, State};
+use apportion_front::or_dash;
 use apportion_front::{job, time};
 use apportion_notation::quantity::show_number;
 use clap::Args;
 
 use crate::Format;
 use crate::connection::Connection;
-use crate::table::{self, Table};
+use crate::table::{self, Table, say};
+use crate::values;
 
 pub(super) const HEADINGS: [&str; 10] =
     [">ID", "NAME", "USER", "QUEUE", "APP", "STATE", ">CPUS", ">GPUS", ">TIME", "REASON"];
@@ -34,6 +36,9 @@ pub(crate) struct Jobs {
     /// Only those with each of these words in their name, app, user or queue
     #[arg(long, value_name = "WORDS")]
     search: Option<String>,
+    /// Print only the indexes of an array's tasks, as --array takes them
+    #[arg(long, requires = "id", conflicts_with = "json")]
+    indexes: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -46,11 +51,15 @@ fn state(text: &str) -> Result<State, String> {
 }
 
 pub(crate) fn jobs(mut connection: Connection, arguments: Jobs) -> Result<()> {
-    let Jobs { id, all, user, queue, states, search, format } = arguments;
-    let states = if states.is_empty() && !all { State::LIVE.into() } else { states };
+    let Jobs { id, all, user, queue, states, search, indexes, format } = arguments;
+    let hides_ended = states.is_empty() && !all;
+    let states = if hides_ended { State::LIVE.into() } else { states };
     let filter = JobFilter { states, user, queue, search, id, ..JobFilter::default() };
     if format.json {
         return print_json(&mut connection, &filter);
+    }
+    if indexes {
+        return print_indexes(&mut connection, &filter);
     }
     let mut table = Table::new(HEADINGS);
     connection.jobs(&filter, |_, rows| {
@@ -60,7 +69,32 @@ pub(crate) fn jobs(mut connection: Connection, arguments: Jobs) -> Result<()> {
         }
         Ok(true)
     })?;
-    Ok(table.print()?)
+    table.print()?;
+    if let Some(id) = id.filter(|_| hides_ended)
+        && let [row] = &connection.rows(vec![id])?[..]
+        && row.state.has_ended()
+    {
+        let outcome = row.tasks.map_or(row.state.to_string(), job::progress);
+        say(&format!("job {id} has ended: {outcome}; --all lists it"));
+    }
+    Ok(())
+}
+
+fn print_indexes(connection: &mut Connection, filter: &JobFilter) -> Result<()> {
+    let mut indexes = Vec::new();
+    connection.jobs(filter, |_, rows| {
+        indexes.extend(rows.iter().filter_map(|it| it.index));
+        Ok(true)
+    })?;
+    anyhow::ensure!(
+        !indexes.is_empty(),
+        "no task of an array is such; --state or --all chooses others"
+    );
+    Ok(writeln!(
+        std::io::stdout(),
+        "{}",
+        values::show_indexes(indexes.into_iter().map(|it| (it, it)))
+    )?)
 }
 
 /// A row a line, written as pages come, so that a million take no memory.
@@ -79,7 +113,6 @@ fn print_json(connection: &mut Connection, filter: &JobFilter) -> Result<()> {
 }
 
 pub(super) fn cells(row: JobRow) -> [String; 10] {
-    let or_dash = |text: String| if text.is_empty() { "-".to_owned() } else { text };
     [
         row.id.to_string(),
         or_dash(job::name(&row)),

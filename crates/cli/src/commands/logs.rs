@@ -7,10 +7,10 @@ use apportion_api::node::LogChunk;
 use apportion_api::{ClientError, JobDetail, JobFilter, JobRow};
 use apportion_notation::name::is_printable;
 use clap::Args;
-use nix::unistd::{User, geteuid};
 
 use crate::connection::Connection;
 use crate::table::say;
+use crate::values::own_name;
 
 #[derive(Debug, Args)]
 pub(crate) struct Logs {
@@ -33,9 +33,7 @@ pub(crate) fn logs(mut connection: Connection, &Logs { id, follow }: &Logs) -> R
         connection.outlast_restarts();
     }
     // One's own job may colour one's terminal. Someone else's may not drive an administrator's.
-    let own =
-        || User::from_uid(geteuid()).ok().flatten().is_some_and(|it| it.name == detail.submitter);
-    let escape = io::stdout().is_terminal() && !own();
+    let escape = io::stdout().is_terminal() && own_name() != detail.submitter;
     let mut printer = Printer::new(&detail, follow, escape);
     let mut unreadable = 0;
     connection.jobs(&JobFilter::of(id), |connection, rows| {
@@ -54,6 +52,12 @@ pub(crate) fn logs(mut connection: Connection, &Logs { id, follow }: &Logs) -> R
         }
         Ok(true)
     })?;
+    if !printer.has_printed {
+        let row = connection.job(id)?.row;
+        if let Some(reason) = row.reason {
+            say(&format!("job {id} has no output; it is {}: {reason}", row.state));
+        }
+    }
     anyhow::ensure!(unreadable == 0, "{unreadable} of the logs could not be read");
     Ok(())
 }
@@ -65,6 +69,7 @@ pub(crate) struct Printer {
     /// The tasks all write to one file, so each is read from where the last left off.
     shared: bool,
     offset: u64,
+    has_printed: bool,
 }
 
 impl Printer {
@@ -72,7 +77,13 @@ impl Printer {
         let output = detail.private.as_ref().map_or("", |private| &private.output);
         let mut fields =
             output.split('%').skip(1).map(|it| it.trim_start_matches(char::is_numeric));
-        Self { follow, escape, shared: !fields.any(|it| it.starts_with(['j', 'a'])), offset: 0 }
+        Self {
+            follow,
+            escape,
+            shared: !fields.any(|it| it.starts_with(['j', 'a'])),
+            offset: 0,
+            has_printed: false,
+        }
     }
 
     /// A shared log is only appended to, so this much of it was there before.
@@ -86,7 +97,7 @@ impl Printer {
         loop {
             let (LogChunk { bytes, next, .. }, ended) =
                 connection.log(id, self.offset, self.follow)?;
-            self.offset = next;
+            (self.offset, self.has_printed) = (next, self.has_printed || !bytes.is_empty());
             if bytes.is_empty() && (ended || !self.follow) {
                 return Ok(());
             }

@@ -12,6 +12,7 @@ use crate::{Format, values};
 #[derive(Debug, Subcommand)]
 pub(crate) enum Maintenance {
     /// Start no job that would be running then; stop none. For administrators
+    #[command(after_help = "Example: apportion maintenance add --in 4d --for 6h --node node7")]
     Add {
         /// When it begins, such as "2030-03-01 08:00"
         #[arg(long, value_name = "TIME", value_parser = time::read, required_unless_present = "delay")]
@@ -30,11 +31,13 @@ pub(crate) enum Maintenance {
         nodes: Vec<String>,
     },
     /// Call maintenance off, or end it early. For administrators
+    #[command(after_help = "Example: apportion maintenance remove 1")]
     Remove {
         /// Its number in the list
         id: u64,
     },
     /// List maintenance that is planned or under way
+    #[command(after_help = "Example: apportion maintenance list")]
     List(Format),
 }
 

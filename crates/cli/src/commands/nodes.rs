@@ -9,6 +9,7 @@ use apportion_api::administration::Administration;
 use apportion_api::roster::{NodeAction, NodeStatus, Trust};
 use apportion_engine::names;
 use apportion_front::node;
+use apportion_front::or_dash;
 use apportion_trust::Token;
 use clap::{Args, Subcommand};
 use itertools::Itertools;
@@ -20,8 +21,10 @@ use crate::{Format, values};
 #[derive(Debug, Subcommand)]
 pub(crate) enum Node {
     /// Print the command that joins a new machine
+    #[command(after_help = "Example: apportion node invite --count 10 --for 1d")]
     Invite(Invite),
     /// Start nothing more on nodes, and let their jobs finish
+    #[command(after_help = "Example: apportion node drain node7 --reason 'new disk'")]
     Drain {
         #[command(flatten)]
         nodes: Chosen,
@@ -30,12 +33,16 @@ pub(crate) enum Node {
         evict: bool,
     },
     /// Let nodes that were drained or set aside take jobs again
+    #[command(after_help = "Example: apportion node resume node7")]
     Resume(Chosen),
     /// Forget nodes for good. Jobs on one that is out of contact run elsewhere, so be sure it is off
+    #[command(after_help = "Example: apportion node remove node7")]
     Remove(Chosen),
     /// Refuse nodes' certificates from now on. Their jobs stay on the books
+    #[command(after_help = "Example: apportion node revoke node7 --reason stolen")]
     Revoke(Chosen),
     /// Change for whom nodes may vouch
+    #[command(after_help = "Example: apportion node trust users login1")]
     Trust {
         /// jobs (users who have a job there), users (any but root), or admins (anyone, with their powers)
         #[arg(value_parser = trust)]
@@ -124,8 +131,6 @@ pub(super) fn table(rows: Vec<NodeStatus>) -> Table {
 }
 
 fn cells(row: NodeStatus) -> [String; 9] {
-    let or_dash =
-        |text: Option<String>| text.filter(|it| !it.is_empty()).unwrap_or_else(|| "-".to_owned());
     let use_of = |resource| or_dash(node::use_of(&row, resource));
     [
         row.name.clone(),

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use apportion_api::administration::Preview;
 use apportion_engine::Amounts;
 use apportion_engine::NodeSpec;
-use apportion_front::policy::{Resolved, in_force, unknown_groups};
+use apportion_front::policy::{Resolved, in_force, unknown_names};
 use apportion_front::shares::show_numbers;
 use apportion_notation::document::Document;
 use apportion_notation::explain::counted;
@@ -24,6 +24,7 @@ use crate::{Format, files};
 #[derive(Debug, Subcommand)]
 pub(crate) enum Policy {
     /// Check a file, and show its limits in amounts: for the cluster, or with no server this machine
+    #[command(after_help = "Example: apportion policy check lab.toml")]
     Check {
         /// A policy file, or - for standard input
         file: PathBuf,
@@ -33,6 +34,7 @@ pub(crate) enum Policy {
         cluster: Stated,
     },
     /// Put a file in force, whole or not at all. For administrators
+    #[command(after_help = "Example: apportion policy apply lab.toml --dry-run")]
     Apply {
         /// A policy file, or - for standard input
         file: PathBuf,
@@ -44,6 +46,7 @@ pub(crate) enum Policy {
         json: bool,
     },
     /// Print the policy in force
+    #[command(after_help = "Example: apportion policy show > lab.toml")]
     Show(Format),
 }
 
@@ -82,17 +85,19 @@ pub(crate) fn policy(
         }
         Policy::Apply { file, .. } => {
             let document = files::document(&file)?;
+            anyhow::ensure!(
+                !document.text.trim().is_empty(),
+                "{} is empty, so nothing was changed; for the defaults, apply a file with only a comment",
+                document.name
+            );
             warn(&connect()?.apply_policy(document.clone())?);
             warn(
                 &policy::read(&document, &Amounts::new(), orders)
                     .iter()
-                    .flat_map(unknown_groups)
+                    .flat_map(unknown_names)
                     .collect::<Vec<_>>(),
             );
-            say(match document.text.trim() {
-                "" => "warning: the file is empty, so the defaults are now in force",
-                _ => "the policy is in force",
-            });
+            say("the policy is in force");
             Ok(())
         }
         Policy::Show(format) => {

@@ -13,6 +13,7 @@ use crate::values::Sizes;
 #[derive(Debug, Subcommand)]
 pub(crate) enum SetAside {
     /// Keep a node for a queue; with amounts, only that much of it. For administrators
+    #[command(after_help = "Example: apportion set-aside add physics node7 --cpus 8")]
     Add {
         /// The queue
         queue: String,
@@ -22,6 +23,7 @@ pub(crate) enum SetAside {
         part: Sizes,
     },
     /// Give back what `add` set aside. For administrators
+    #[command(after_help = "Example: apportion set-aside remove physics node7")]
     Remove {
         /// The queue
         queue: String,
@@ -29,6 +31,7 @@ pub(crate) enum SetAside {
         node: Option<String>,
     },
     /// List what is set aside, by the policy file and by commands
+    #[command(after_help = "Example: apportion set-aside list")]
     List(Format),
 }
 

@@ -62,7 +62,7 @@ pub(crate) fn draw(rows: &[ShareRow]) -> String {
 pub(crate) fn draw_brief(rows: &[ShareRow]) -> String {
     let mut table = Table::new(["MEMBER", "", ">HELD", ">DUE", ">RUN", ">WAIT"]);
     brief_rows(rows).for_each(|(_, cells)| table.push(cells));
-    table.render()
+    table.render_within(usize::MAX)
 }
 
 fn brief_rows(rows: &[ShareRow]) -> impl Iterator<Item = (&ShareRow, [String; 6])> {

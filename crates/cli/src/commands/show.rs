@@ -26,7 +26,9 @@ pub(crate) fn show(mut connection: Connection, &Show { id, format }: &Show) -> R
     let live = if detail.row.state == State::Running { connection.consumption(id)? } else { None };
     let mut table = Table::new(["", ""]);
     for (label, value) in job::lines(&detail) {
-        value.into_iter().for_each(|value| table.push([label.to_owned(), value]));
+        if let Some(value) = value {
+            table.push([label.to_owned(), value]);
+        }
     }
     for (attempt, number) in detail.history.iter().zip(1..) {
         let (start, length) =

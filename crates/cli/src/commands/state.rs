@@ -52,6 +52,8 @@ pub(crate) struct Migrate {
 
 pub(crate) fn backup(dir: Option<PathBuf>, Copy { file, store }: &Copy) -> Result<()> {
     let from = store.locate(&dir.unwrap_or_else(folder::nearest))?;
+    let folder = file.parent().filter(|it| !it.is_empty() && !it.is_dir());
+    ensure!(folder.is_none(), "there is no folder for {}; make it first", file.display());
     apportion_store::backup(&from, file).with_context(|| format!("cannot back {from} up"))?;
     say(&format!(
         "wrote {}; it holds the cluster's key and its jobs' environments, so keep it private",
@@ -69,8 +71,8 @@ pub(crate) fn restore(dir: Option<PathBuf>, Copy { file, store }: &Copy) -> Resu
         .with_context(|| format!("cannot restore {}", file.display()))?;
     say(&format!(
         "restored the state of {} to {to}; new jobs get ids from {}\n\
-         start the server; if its address is new, restart each agent once with --server ADDRESS\n\
-         revoke again any node that was revoked after the backup, and invite again any that joined after it\n\
+         start the server with the options that it had, --listen too; if its address is new, restart each agent once with --server ADDRESS\n\
+         do again what was done since: change the policy, drain nodes, invite them, or revoke and remove them\n\
          if jobs waited in the backup, cycles stay paused until `apportion cycle resume`, since they may have run since",
         time::show(restored.backed_up as f64 / 1000.0),
         restored.first_id,

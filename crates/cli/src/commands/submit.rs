@@ -22,11 +22,11 @@ use rustix::process::{Resource, getrlimit, umask};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::{logs, why};
+use super::{logs, slips, why};
 use crate::attach::{self, Step};
 use crate::connection::Connection;
 use crate::slurm::Directives;
-use crate::table::{print_json, say};
+use crate::table::{print_json, say, warn};
 use crate::{kubernetes, script, values};
 
 #[derive(Debug, Args)]
@@ -155,6 +155,11 @@ impl Job {
         let after_dashes = self.command.is_empty()
             || std::env::args_os().nth_back(self.command.len()).is_some_and(|it| it == "--");
         self.command.extend(self.command.is_empty().then(attach::shell));
+        let slip = match after_dashes {
+            true => slips::of_program(&self.command[0]),
+            false => slips::of_script(&self.command),
+        };
+        warn(slip.as_slice());
         let script = if after_dashes { None } else { script::capture(&mut self.command[0])? };
         let file = Path::new(&self.command[0]);
         let head = script.clone().or_else(|| file.is_file().then(|| script::head(file)));
@@ -235,6 +240,7 @@ pub(crate) fn submit(
         return dry_run(connection, job, orders, hold);
     }
     let job = job.into_new(&mut connection, orders, hold)?;
+    warn(slips::of_output(&job).as_slice());
     let id = connection.submit(job)?;
     Ok(writeln!(std::io::stdout(), "{id}")?)
 }

@@ -16,6 +16,7 @@ use crate::{Format, values};
 #[derive(Debug, Subcommand)]
 pub(crate) enum Token {
     /// Print a new token that acts as you. It is shown only this once
+    #[command(after_help = "Example: apportion token create --name notebook --for 90d")]
     Create {
         /// What it is for
         #[arg(long, default_value = "unnamed")]
@@ -28,8 +29,10 @@ pub(crate) enum Token {
         read_only: bool,
     },
     /// List your tokens and signed-in browsers; an administrator sees everyone's
+    #[command(after_help = "Example: apportion token list")]
     List(Format),
     /// End a token, and those that were made with it
+    #[command(after_help = "Example: apportion token revoke 3fa85f64")]
     Revoke {
         /// Its id in the list
         id: String,

@@ -156,13 +156,13 @@ impl Pane {
                     .unique_by(|it| it.id)
                     .take(most as usize)
                     .for_each(|it| table.push(jobs::cells(it)));
-                table.render()
+                table.render_within(usize::MAX)
             }
             Self::Nodes => {
                 let mut rows = connection.nodes()?;
                 rows.sort_by_key(|it| matches!(it.state, NodeState::Up | NodeState::Login));
                 rows.truncate(most as usize);
-                nodes::table(rows).render()
+                nodes::table(rows).render_within(usize::MAX)
             }
         })
     }

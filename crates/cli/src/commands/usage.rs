@@ -6,6 +6,7 @@ use apportion_api::administration::{
     Administration, UsageChange, UsageOrder, UsageRow, UserSetting,
 };
 use apportion_engine::ANY;
+use apportion_front::or_dash;
 use apportion_front::time;
 use apportion_notation::quantity::{self, show_number, show_percent};
 use clap::{Args, Subcommand};
@@ -49,6 +50,7 @@ fn percentage(text: &str) -> Result<String, String> {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Set someone's past usage, or a user's factor, floor or ceiling. For administrators
+    #[command(after_help = "Example: apportion usage set bob --factor 2000 --for 7d")]
     Set {
         #[command(flatten)]
         who: Who,
@@ -72,6 +74,7 @@ enum Command {
         lease: Option<u64>,
     },
     /// Forget someone's past usage. For administrators
+    #[command(after_help = "Example: apportion usage reset bob")]
     Reset {
         #[command(flatten)]
         who: Who,
@@ -80,6 +83,7 @@ enum Command {
         settings: bool,
     },
     /// Add to someone's past usage, take from it, or scale it. For administrators
+    #[command(after_help = "Example: apportion usage adjust bob --times 0.5")]
     Adjust {
         #[command(flatten)]
         who: Who,
@@ -142,7 +146,6 @@ fn print(rows: &[UsageRow]) -> std::io::Result<()> {
         "LEASE ENDS",
     ];
     let mut table = Table::new(headings);
-    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
     let number = |number: Option<f64>| or_dash(number.map(|it| show_number(it, 2)));
     let stated = |value: Option<Number>| or_dash(value.map(|it| show_number(it.0, 3)));
     for row in rows {

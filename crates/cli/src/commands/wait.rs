@@ -1,5 +1,6 @@
 //! `wait`.
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -38,19 +39,21 @@ pub(crate) fn wait(mut connection: Connection, mut ids: Vec<u64>) -> Result<Exit
 }
 
 fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result<()> {
-    let mut left = total.min(FAILURES_SHOWN);
+    let (mut left, mut arrays) = (total.min(FAILURES_SHOWN), BTreeSet::new());
     for &id in ids {
         if left == 0 {
             break;
         }
         connection.jobs(&JobFilter::of(id), |_, rows| {
             for row in rows.iter().filter(|row| row.state != State::Succeeded).take(left as usize) {
+                let index = row.index.map(|it| format!(" (index {it})")).unwrap_or_default();
                 say(&format!(
-                    "job {} {}: {}",
+                    "job {} {}: {}{index}",
                     row.id,
                     row.state,
                     row.reason.as_deref().unwrap_or_default()
                 ));
+                arrays.extend(row.array.filter(|_| row.state == State::Failed));
                 left -= 1;
             }
             Ok(left > 0)
@@ -58,6 +61,11 @@ fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result
     }
     if total > FAILURES_SHOWN {
         say(&format!("and {} more did not succeed", total - FAILURES_SHOWN));
+    }
+    for id in arrays {
+        say(&format!(
+            "to run the failed tasks again, submit with --array $(apportion jobs {id} --state failed --indexes)"
+        ));
     }
     Ok(())
 }

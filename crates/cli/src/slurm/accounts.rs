@@ -13,10 +13,10 @@ use itertools::Itertools;
 
 use super::cluster::{self, account_of, is_account};
 use super::columns::{Columns, Field, field};
-use super::environment::own_name;
 use super::options::Options;
 use super::{CLUSTER, Command, connect};
 use crate::table::stdout;
+use crate::values::own_name;
 
 pub(super) const SSHARE: Command = Command {
     name: "sshare",

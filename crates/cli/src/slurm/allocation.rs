@@ -37,7 +37,9 @@ pub(super) const COMMAND: Command = Command {
     usage_status: 255,
     outage: ("salloc: error: Job submit/allocate failed: ", 1),
     run: |options, orders| {
-        salloc(options, orders).map_err(|it| reword(it, "Job submit/allocate failed", options))
+        let mut options = options.clone();
+        options.put_variables_beneath("SALLOC_", plan::VARIABLES);
+        salloc(&options, orders).map_err(|it| reword(it, "Job submit/allocate failed", &options))
     },
 };
 const HOLDER: [&str; 3] = ["/bin/sh", "-c", "read code; exit ${code:-1}"];

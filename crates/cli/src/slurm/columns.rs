@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use apportion_notation::name::printable;
 use itertools::Itertools;
 
@@ -69,7 +69,8 @@ impl<Value: Copy> Columns<Value> {
             is_ruled: false,
             has_headings: !options.has("noheader"),
         };
-        if let Some(format) = options.get("Format") {
+        let latest = options.latest(&["format", "Format"]).0;
+        if let Some(format) = options.get("Format").filter(|_| latest == Some("Format")) {
             for item in format.split(',') {
                 let (name, rest) = item.split_once(':').unwrap_or((item, "20"));
                 let field = fields
@@ -88,6 +89,10 @@ impl<Value: Copy> Columns<Value> {
             }
             return Ok(columns);
         }
+        ensure!(
+            options.get("format") != Some("%all"),
+            "%all is not supported by Apportion; name the fields"
+        );
         let mut pieces = options.get("format").unwrap_or(usual).split('%');
         columns.prefix = pieces.next().unwrap_or_default().to_owned();
         for piece in pieces {
@@ -141,10 +146,9 @@ impl<Value: Copy> Columns<Value> {
             })
         };
         let mut all: Vec<_> = format.iter().map(column).try_collect()?;
-        all.last_mut()
-            .filter(|_| style == Some("parsable2"))
-            .into_iter()
-            .for_each(|it| it.suffix.clear());
+        if let Some(it) = all.last_mut().filter(|_| style == Some("parsable2")) {
+            it.suffix.clear();
+        }
         Ok(Self {
             prefix: String::new(),
             all,

@@ -15,6 +15,7 @@ use super::options::Options;
 use super::plan::Plan;
 use super::sizing::spread;
 use super::{CLUSTER, values};
+use crate::values::own_name;
 
 /// What is known only when the job starts.
 const FACTS: &str = "SLURM_JOB_ID=id,SLURM_JOBID=id,SLURM_NODELIST=nodes,SLURM_JOB_NODELIST=nodes,SLURMD_NODENAME=node,\
@@ -22,10 +23,6 @@ const FACTS: &str = "SLURM_JOB_ID=id,SLURM_JOBID=id,SLURM_NODELIST=nodes,SLURM_J
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Environment(pub(super) BTreeMap<OsString, OsString>);
-
-pub(super) fn own_name() -> String {
-    apportion_trust::peer::name_of(geteuid().as_raw()).unwrap_or_else(|| geteuid().to_string())
-}
 
 /// Such as `2(x3),1`.
 pub(super) fn show_counts(counts: impl Iterator<Item = u64>) -> String {
@@ -39,14 +36,26 @@ pub(super) fn show_counts(counts: impl Iterator<Item = u64>) -> String {
         .join(",")
 }
 
+/// Those of `--export`, between the commas that are outside quotes.
+fn export_items(options: &Options) -> Vec<&str> {
+    let mut quote = None;
+    let is_between = move |character| {
+        match quote {
+            None if "'\"".contains(character) => quote = Some(character),
+            Some(open) if open == character => quote = None,
+            _ => {}
+        }
+        character == ',' && quote.is_none()
+    };
+    options.get("export").unwrap_or("ALL").split(is_between).collect()
+}
+
 impl Environment {
     /// As much of this process's as `--export` says.
     pub(super) fn exported(options: &Options) -> Result<Self> {
-        let (items, wants_login) = (
-            options.get("export").unwrap_or("ALL").split(',').collect_vec(),
-            options.has("get-user-env"),
-        );
+        let items = export_items(options);
         let is_all = items.iter().any(|it| it.eq_ignore_ascii_case("all"));
+        let wants_login = options.has("get-user-env") || (!is_all && options.command == "sbatch");
         let mut environment =
             if is_all && !wants_login { Self::default() } else { Self::of_login(wants_login)? };
         let is_ours = |name: &OsStr| {
@@ -84,8 +93,10 @@ impl Environment {
                     .env_clear()
                     .envs(&environment.0)
                     .stdin(Stdio::null());
-                let printed =
-                    login.output().context("cannot run your shell for --get-user-env")?.stdout;
+                let printed = login
+                    .output()
+                    .context("cannot run your login shell, to see what it exports")?
+                    .stdout;
                 let entries = printed
                     .split(|&it| it == 0)
                     .skip(1)
@@ -110,7 +121,13 @@ impl Environment {
         Plan { job, layout, partition }: &Plan,
         options: &Options,
     ) -> Result<()> {
-        self.0.retain(|name, _| !name.as_bytes().starts_with(b"SLURM") || name == "SLURM_CONF");
+        if super::srun::inherited_job().is_some() {
+            let stated = export_items(options).into_iter().filter_map(|it| it.split_once('='));
+            let kept = stated.map(|it| it.0).chain(["SLURM_CONF"]).collect_vec();
+            self.0.retain(|name, _| {
+                !name.as_bytes().starts_with(b"SLURM") || kept.iter().any(|it| name == it)
+            });
+        }
         let (nodes, cpus) = (u64::from(job.nodes), job.millicpus.div_ceil(MILLICPUS_PER_CPU));
         let tasks =
             layout.tasks.unwrap_or(nodes * (cpus / layout.cpus_per_task.unwrap_or(1)).max(1));
@@ -143,7 +160,9 @@ impl Environment {
             .for_each(|(names, value)| value.into_iter().for_each(|it| self.set(names, it)));
         for name in ["gpus", "gpus-per-node", "gpus-per-task", "cpus-per-gpu", "open-mode"] {
             let variable = format!("SLURM_{}", name.to_uppercase().replace('-', "_"));
-            options.peek(name).into_iter().for_each(|it| self.set(&variable, it));
+            if let Some(it) = options.peek(name) {
+                self.set(&variable, it);
+            }
         }
         if let Some(runs @ [first, ..]) = job.array.as_ref().map(|it| &it.indexes[..]) {
             self.set("SLURM_ARRAY_TASK_MIN", first.start);

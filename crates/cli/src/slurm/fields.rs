@@ -4,9 +4,10 @@ use apportion_api::{JobRow, Private, State};
 use apportion_front::time;
 use itertools::Itertools;
 
-use super::values::{show_indexes, show_length, show_size, show_time};
+use super::values::{show_length, show_size, show_time};
 use super::{hosts, values};
 use crate::connection::last_id;
+use crate::values::show_indexes;
 
 /// Each in full and in short, and which of ours it is. Those with none may be asked for, and never occur.
 pub(super) const STATES: [(&str, &str, Option<State>); 18] = [

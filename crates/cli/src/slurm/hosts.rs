@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 const MOST_HOSTS: usize = 1_000_000;
+const LONGEST_NAME: usize = 255;
 
 /// Splits at the commas that are outside brackets.
 pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
@@ -18,7 +19,11 @@ pub(super) fn expand(text: &str) -> Option<Vec<String>> {
     for mut rest in text.split_whitespace().flat_map(items).filter(|it| !it.is_empty()) {
         let mut names = vec![String::new()];
         while let Some((before, inner)) = rest.split_once('[') {
-            let (ranges, after) = inner.split_once(']')?;
+            let (ranges, after) = inner.split_once(']').filter(|_| !before.contains(']'))?;
+            // Or each of a million names could have a copy of a long prefix.
+            if names[0].len() + before.len() > LONGEST_NAME {
+                return None;
+            }
             let mut numbers = Vec::new();
             for range in ranges.split(',') {
                 let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -36,7 +41,10 @@ pub(super) fn expand(text: &str) -> Option<Vec<String>> {
                 after,
             );
         }
-        (!rest.contains(']') && hosts.len() + names.len() <= MOST_HOSTS).then_some(())?;
+        (!rest.contains(']')
+            && rest.len() <= LONGEST_NAME
+            && hosts.len() + names.len() <= MOST_HOSTS)
+            .then_some(())?;
         hosts.extend(names.into_iter().map(|it| it + rest));
     }
     Some(hosts)
@@ -45,7 +53,10 @@ pub(super) fn expand(text: &str) -> Option<Vec<String>> {
 /// Keeps their order. A name has at most one pair of brackets, and none around a single number.
 pub(super) fn compress(hosts: &[impl AsRef<str>]) -> String {
     fn split(host: &str) -> (&str, &str) {
-        host.split_at(host.trim_end_matches(|it: char| it.is_ascii_digit()).len())
+        let (prefix, number) =
+            host.split_at(host.trim_end_matches(|it: char| it.is_ascii_digit()).len());
+        // A longer one could not be read back.
+        if number.len() < 20 { (prefix, number) } else { (host, "") }
     }
     let follows = |first: &str, last: &str, next: &str| {
         last.parse::<u32>()

@@ -161,6 +161,7 @@ fn connect() -> Result<Connection> {
 #[derive(Debug, Subcommand)]
 pub(crate) enum Slurm {
     /// Link sbatch, srun, squeue and the rest to this program, in a folder to put on your PATH
+    #[command(after_help = "Example: apportion slurm install ~/.local/slurm")]
     Install {
         /// It is made if need be
         folder: PathBuf,
@@ -186,4 +187,59 @@ pub(crate) fn install(Slurm::Install { folder }: Slurm) -> Result<()> {
     }
     say(&format!("put {shown} first on your PATH; jobs need it at the same path on every node"));
     Ok(())
+}
+
+#[cfg(test)]
+#[path = "../../tests/fuzz/mutation.rs"]
+mod mutation;
+
+#[cfg(test)]
+mod tests {
+    use super::mutation::{for_each_case, mutate};
+    use super::{Directives, hosts, selection, values};
+
+    #[test]
+    fn no_value_or_directive_panics_its_reader() {
+        assert_eq!(hosts::expand("a]b[1-2]"), None);
+        assert_eq!(hosts::compress(&["n1", "n18446744073709551616"]), "n1,n18446744073709551616");
+        let samples = [
+            "2-03:04:05",
+            "4G",
+            "now+1hour",
+            "2030-03-01T08:00",
+            "0-15:4%2",
+            "B:USR1@90",
+            "gpu:a100:2",
+            "%x-%4j.out",
+            "a[08-10]b[1,3],c",
+            "7_[4-9]",
+            "#SBATCH -N2 --mem=4G -J 'a b'\n",
+        ];
+        for_each_case(20_000, |random| {
+            let bytes = mutate(&samples, random);
+            let text = &*String::from_utf8_lossy(&bytes);
+            let _ = (
+                values::time_limit(text),
+                values::size(text),
+                values::moment(text, true),
+                values::array(text),
+            );
+            let _ = (
+                values::warning(text),
+                values::counted(text),
+                selection::JobName::read(text),
+                Directives::read("script", &bytes),
+            );
+            values::fill(text, true, |_| Some("7".to_owned()));
+            if let Some(names) = hosts::expand(text)
+                .filter(|it| it.len() < 1000 && it.iter().all(|name| name.len() <= 128))
+            {
+                assert_eq!(
+                    hosts::expand(&hosts::compress(&names)).map(|it| it.len()),
+                    Some(names.len()),
+                    "{text:?}"
+                );
+            }
+        });
+    }
 }

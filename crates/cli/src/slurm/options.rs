@@ -114,14 +114,21 @@ impl Options {
         self.given.splice(..0, weaker.given);
     }
 
-    /// The same, of variables. `names` has each as `VARIABLE=option`.
+    /// The same, of variables. `names` has each as `VARIABLE=option`, with a `?` after a flag.
     pub(super) fn put_variables_beneath(&mut self, prefix: &str, names: &'static str) {
         let mut weaker = Self::default();
         for (variable, name) in names.split_whitespace().filter_map(|it| it.split_once('=')) {
             let variable = format!("{prefix}{variable}");
-            std::env::var(&variable)
-                .into_iter()
-                .for_each(|value| weaker.add(name, value, Some(variable.clone())));
+            let Ok(value) = std::env::var(&variable) else { continue };
+            // Or a list would have both.
+            if self.peek(name).is_some() {
+                continue;
+            }
+            match name.strip_suffix('?') {
+                None => weaker.add(name, value, Some(variable)),
+                Some(flag) if is_on(&value) => weaker.add(flag, String::new(), Some(variable)),
+                Some(_) => {}
+            }
         }
         self.put_beneath(weaker);
     }
@@ -209,8 +216,9 @@ impl Options {
         let left = self
             .given
             .iter()
-            .filter(|it| !it.is_honoured.get())
+            .rev()
             .unique_by(|it| it.name)
+            .filter(|it| !it.is_honoured.get())
             .collect_vec();
         let show = |it: &Given| {
             format!(
@@ -227,7 +235,7 @@ impl Options {
         {
             bail!("{} is not supported by Apportion", show(it));
         }
-        left.iter().for_each(|it| {
+        left.iter().rev().for_each(|it| {
             say(&format!(
                 "{}: warning: {} is not supported by Apportion, and is ignored",
                 self.command,
@@ -236,6 +244,12 @@ impl Options {
         });
         Ok(())
     }
+}
+
+/// Of a variable that stands for a flag.
+fn is_on(value: &str) -> bool {
+    ["", "yes", "true"].contains(&&*value.to_lowercase())
+        || value.parse().is_ok_and(|it: i64| it != 0)
 }
 
 /// Any prefix will do that is of only one.

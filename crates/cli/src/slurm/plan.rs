@@ -11,7 +11,7 @@ use itertools::Itertools;
 use super::cluster::{self, Partitions};
 use super::options::Options;
 use super::rejection::{BAD_DEPENDENCY, rejection};
-use super::sizing::{Layout, node_names, size};
+use super::sizing::{Layout, MEMORY, node_names, size};
 use super::{selection, values};
 use crate::connection::Connection;
 use crate::table::say;
@@ -26,6 +26,11 @@ pub(super) const OPTIONS: &str = "
     gres-flags= hint= mail-user= mcs-label= mem-bind= mincpus= network= nodefile,F= ntasks-per-core=
     ntasks-per-socket= power= prefer= profile= reboot reservation= sockets-per-node= spread-job switches=
     thread-spec= threads-per-core= time-min= tmp= uid= use-min-nodes";
+/// Each command that takes them has a prefix of its own for these.
+pub(super) const VARIABLES: &str = "ACCOUNT=account CLUSTERS=clusters CONSTRAINT=constraint CONTAINER=container
+    CPUS_PER_GPU=cpus-per-gpu EXCLUSIVE=exclusive? GPUS=gpus GPUS_PER_NODE=gpus-per-node GPUS_PER_TASK=gpus-per-task
+    GRES=gres MEM_PER_CPU=mem-per-cpu MEM_PER_GPU=mem-per-gpu MEM_PER_NODE=mem OVERCOMMIT=overcommit?
+    PARTITION=partition QOS=qos RESERVATION=reservation SIGNAL=signal TIMELIMIT=time WCKEY=wckey";
 /// Without these, a job would run in another way or another place than was meant.
 pub(super) const ESSENTIAL: &str = "bb bbf container export-file gid gpus-per-socket het-group mpi multi-prog nodefile reservation task-epilog task-prolog uid";
 
@@ -108,6 +113,9 @@ impl Plan {
                     .filter(|it| !it.is_empty())
                     .map(|it| (name.to_owned(), it.to_owned())),
             );
+        }
+        if options.latest(&MEMORY).0 != Some("mem-per-cpu") {
+            job.notes.remove("mem-per-cpu");
         }
         job.notes.extend(layout.tasks.map(|it| ("ntasks".to_owned(), it.to_string())));
         // Of a range of nodes, the least is always taken.

@@ -1,6 +1,7 @@
 //! `sacct`.
 
 use std::io::Write;
+use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 use apportion_api::{Arrays, JobRow, State};
@@ -9,13 +10,13 @@ use itertools::Itertools;
 
 use super::cluster::{Partitions, account_of};
 use super::columns::{Columns, Field, field};
-use super::environment::own_name;
 use super::fields::{self, Entry, time_or};
 use super::options::Options;
 use super::selection::Selection;
 use super::values::{self, show_length, show_size, show_time};
 use super::{CLUSTER, Command, connect};
 use crate::table::stdout;
+use crate::values::own_name;
 
 pub(super) const COMMAND: Command = Command {
     name: "sacct",
@@ -122,6 +123,16 @@ const FIELDS: &[Field<Value>] = &[
     }),
 ];
 
+/// The period is in seconds since 1970.
+fn had_state(row: &JobRow, state: &str, period: RangeInclusive<f64>) -> bool {
+    let (from, until) = match state {
+        "PENDING" => (Some(row.submitted), row.started.or(row.ended)),
+        "RUNNING" => (row.started, row.ended),
+        _ => (row.ended.filter(|_| fields::state(row).0 == state), row.ended),
+    };
+    from.is_some_and(|it| it <= *period.end()) && until.is_none_or(|it| it >= *period.start())
+}
+
 fn sacct(options: &Options, _: Orders) -> Result<u8> {
     let mut out = stdout();
     if options.has("helpformat") {
@@ -153,8 +164,11 @@ fn sacct(options: &Options, _: Orders) -> Result<u8> {
     selection.users.extend((selection.users.is_empty() && !is_everyones).then(own_name));
     let [start, end] =
         ["starttime", "endtime"].map(|it| options.read(it, |it| values::moment(it, false)));
+    let start = start?;
+    // With a period, a state is one that the job had at some time in it.
+    let states_then = start.map(|start| (start, std::mem::take(&mut selection.states)));
     selection.alive_since =
-        start?.or(values::moment("today", false).filter(|_| selection.jobs.is_empty()));
+        start.or(values::moment("today", false).filter(|_| selection.jobs.is_empty()));
     let (end, has_steps, folds) = (end?, !options.has("allocations"), !options.has("array"));
     selection.arrays = if folds { Arrays::Folded } else { Arrays::Tasks };
     options.accept(&["allclusters", "local"]);
@@ -164,10 +178,12 @@ fn sacct(options: &Options, _: Orders) -> Result<u8> {
     let partition = Partitions::read(&mut connection)?.default;
     let mut rows = selection.rows(&mut connection, &partition)?;
     // A clock that is a little behind the server's must not hide what was just submitted.
-    rows.retain(|it| {
-        options.get("endtime") == Some("now")
-            || end.is_none_or(|end| it.submitted * 1000.0 <= end as f64)
-    });
+    let end = end.filter(|_| options.get("endtime") != Some("now"));
+    let end = end.map_or(f64::MAX, |it| it as f64 / 1000.0);
+    rows.retain(|it| it.submitted <= end);
+    if let Some((start, states)) = states_then.filter(|it| !it.1.is_empty()) {
+        rows.retain(|row| states.iter().any(|it| had_state(row, it, start as f64 / 1000.0..=end)));
+    }
     let shows = |name| columns.all.iter().any(|it| it.field.names == name);
     // Where tasks go by their own ids, an array has a row too. Snakemake waits for that one.
     let arrays = rows

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use apportion_api::{JobFilter, NewJob};
 use apportion_notation::policy::Orders;
 
-use super::environment::{Environment, own_name};
+use super::environment::Environment;
 use super::options::Options;
 use super::plan::{self, Plan};
 use super::rejection::{rejection, reword};
@@ -17,6 +17,7 @@ use super::{Command, Misuse, connect, values};
 use crate::commands::submit::command_from_here;
 use crate::connection::Connection;
 use crate::table::say;
+use crate::values::own_name;
 use crate::{files, script};
 
 const FAILED: &str = "Batch job submission failed";
@@ -35,23 +36,32 @@ pub(super) const COMMAND: Command = Command {
         sbatch(&mut options, orders).map_err(|it| reword(it, FAILED, &options))
     },
 };
-const VARIABLES: &str = "ACCOUNT=account ARRAY_INX=array CONSTRAINT=constraint ERROR=error EXPORT=export GPUS=gpus
-    GPUS_PER_NODE=gpus-per-node GRES=gres JOB_NAME=job-name MEM_PER_CPU=mem-per-cpu MEM_PER_NODE=mem OPEN_MODE=open-mode
-    OUTPUT=output PARTITION=partition QOS=qos RESERVATION=reservation SIGNAL=signal TIMELIMIT=time WCKEY=wckey";
+const VARIABLES: &str =
+    "ARRAY_INX=array ERROR=error EXPORT=export IGNORE_PBS=ignore-pbs? INPUT=input JOB_NAME=job-name
+    NO_REQUEUE=no-requeue? OPEN_MODE=open-mode OUTPUT=output REQUEUE=requeue? WAIT=wait?";
+
+/// The lines of a script that may be directives, and their numbers. They end at the first that is
+/// neither blank nor a comment.
+fn head_of(script: &[u8]) -> impl Iterator<Item = (&[u8], u32)> {
+    let lines = script.split(|&it| it == b'\n').map(<[u8]>::trim_ascii_end).zip(1..);
+    lines.take_while(|(line, _)| line.is_empty() || line.trim_ascii_start().starts_with(b"#"))
+}
 
 /// What a script's `#SBATCH` lines say.
 pub(crate) struct Directives(Options);
 
 impl Directives {
-    /// `None` if it has none. They end at the first line that is neither blank nor a comment.
+    /// `None` if it has none.
     pub(crate) fn read(name: &str, script: &[u8]) -> Result<Option<Self>> {
-        let lines = script.split(|&it| it == b'\n').map(<[u8]>::trim_ascii).zip(1..);
         let mut all = None::<Options>;
-        for (line, number) in
-            lines.take_while(|(line, _)| line.is_empty() || line.starts_with(b"#"))
-        {
-            let Some(text) = line.strip_prefix(b"#SBATCH") else { continue };
+        for (line, number) in head_of(script) {
             let place = format!("{name}, line {number}");
+            let Some(text) = line.strip_prefix(b"#SBATCH") else {
+                if line.trim_ascii_start().starts_with(b"#SBATCH") {
+                    say(&format!("warning: {place}: as in Slurm, an indented #SBATCH is ignored"));
+                }
+                continue;
+            };
             let words = shlex::bytes::split(text)
                 .ok_or_else(|| Misuse(format!("{place}: a quote is not closed")))?;
             let mut options = Options::parse(
@@ -82,7 +92,9 @@ impl Directives {
     ) -> Result<NewJob> {
         let mut options = self.0;
         options.command = "apportion";
-        nodes.into_iter().for_each(|it| options.add("nodes", it.to_string(), None));
+        if let Some(it) = nodes {
+            options.add("nodes", it.to_string(), None);
+        }
         let job = build(&options, connection, orders, command, overrule)?;
         options.finish(plan::ESSENTIAL).map(|()| job)
     }
@@ -121,16 +133,16 @@ fn build(
         };
         options
             .get(option)
+            .map(|it| if it.eq_ignore_ascii_case("none") { "/dev/null" } else { it })
             .map(|it| values::fill(it, false, field).replace("%J", "%j").into_bytes().into())
     };
     (job.output, job.errors, job.input) = (file("output"), file("error"), file("input"));
     overrule(job);
     options.take_for_granted("kill-on-invalid-dep", &["yes"]);
     options.accept(&["wait-all-nodes", "ignore-pbs", "parsable", "quiet"]);
-    options
-        .get("chdir")
-        .into_iter()
-        .for_each(|it| command.directory = here.join(it).into_os_string().into_vec().into());
+    if let Some(it) = options.get("chdir") {
+        command.directory = here.join(it).into_os_string().into_vec().into();
+    }
     let mut environment = Environment::exported(options)?;
     environment.describe(&plan, options)?;
     environment.set("SLURM_PROCID SLURM_LOCALID SLURM_NODEID", 0);
@@ -177,6 +189,7 @@ fn script(options: &Options) -> Result<(String, Vec<u8>)> {
 fn sbatch(options: &mut Options, orders: Orders) -> Result<u8> {
     let (name, script) = script(options)?;
     options.put_variables_beneath("SBATCH_", VARIABLES);
+    options.put_variables_beneath("SBATCH_", plan::VARIABLES);
     let mut weakest = Directives::read(&name, &script)?
         .filter(|_| !options.has("wrap"))
         .map(|it| it.0)
@@ -185,6 +198,12 @@ fn sbatch(options: &mut Options, orders: Orders) -> Result<u8> {
     usual.add("job-name", name.clone(), None);
     weakest.put_beneath(usual);
     options.put_beneath(weakest);
+    let is_foreign = |line: &[u8]| line.starts_with(b"#PBS") || line.starts_with(b"#BSUB");
+    if !options.has("ignore-pbs") && head_of(&script).any(|it| is_foreign(it.0)) {
+        say(
+            "sbatch: warning: #PBS and #BSUB lines are not supported by Apportion, and are ignored",
+        );
+    }
 
     let arguments =
         if options.operands.is_empty() { vec![name.into()] } else { options.operands.clone() };
@@ -212,6 +231,13 @@ fn sbatch(options: &mut Options, orders: Orders) -> Result<u8> {
         return Ok(0);
     }
     let id = plan::submit(&mut connection, job, COMMAND.name)?;
+    if options.read("time", values::time_limit)? == Some(0)
+        && connection.job(id)?.row.time_limit_s.is_some()
+    {
+        say(
+            "sbatch: warning: this site gives every job a time limit; ask for the time that it needs",
+        );
+    }
     let words = if options.has("parsable") { "" } else { "Submitted batch job " };
     if !options.has("quiet") {
         writeln!(io::stdout(), "{words}{id}").with_context(|| format!("job {id} was submitted"))?;

@@ -6,10 +6,10 @@ use apportion_notation::policy::Orders;
 use signal_hook::consts::SIGKILL;
 
 use super::cluster::Partitions;
-use super::environment::own_name;
 use super::options::Options;
 use super::selection::{JobName, Selection};
 use super::{Command, NO_CONTACT, Verbatim, connect, hosts, is_outage, values};
+use crate::values::own_name;
 
 pub(super) const COMMAND: Command = Command {
     name: "scancel",
@@ -21,9 +21,19 @@ pub(super) const COMMAND: Command = Command {
     run: scancel,
 };
 const OUTAGE_STATUS: u8 = 8;
+const FILTERS: &str = "account jobname name nodelist partition qos state user";
+const VARIABLES: &str = "ACCOUNT=account BATCH=batch? FULL=full? INTERACTIVE=interactive? NAME=name
+    PARTITION=partition QOS=qos STATE=state USER=user WCKEY=wckey";
 
 /// A job that has ended, or is unknown, is no error.
 fn scancel(options: &Options, _: Orders) -> Result<u8> {
+    let options = &mut options.clone();
+    options.put_variables_beneath("SCANCEL_", VARIABLES);
+    // An unset shell variable must not widen what is cancelled.
+    for name in FILTERS.split(' ') {
+        let is_empty = options.peek(name).is_some_and(|it| it.trim_matches([',', ' ']).is_empty());
+        ensure!(!is_empty, "--{name} is empty, so nothing was cancelled");
+    }
     let mut selection = Selection::read(options)?;
     for operand in options.operands.iter().map(|it| it.to_string_lossy()) {
         for text in hosts::items(&operand) {

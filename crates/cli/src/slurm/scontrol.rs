@@ -65,7 +65,11 @@ fn scontrol(options: &Options, orders: Orders) -> Result<u8> {
 
 fn ids(connection: &mut Connection, words: &[&str]) -> Result<Vec<u64>> {
     let mut ids = Vec::new();
-    for text in words.iter().flat_map(|it| hosts::items(it.rsplit('=').next().unwrap_or(it))) {
+    let is_of_ids = |key: &str| ["job", "jobid"].contains(&&*key.to_lowercase());
+    let lists = words
+        .iter()
+        .map(|&it| it.split_once('=').filter(|it| is_of_ids(it.0)).map_or(it, |it| it.1));
+    for text in lists.flat_map(hosts::items) {
         let found = JobName::read(text)
             .map(|it| it.resolve(connection))
             .transpose()?

@@ -7,10 +7,10 @@ use anyhow::{Result, anyhow};
 use apportion_api::{Array, Arrays, ClientError, Failure, JobFilter, JobRow, State};
 use itertools::Itertools;
 
-use super::environment::own_name;
 use super::options::Options;
 use super::{cluster, fields, sizing, values};
 use crate::connection::{Connection, last_id};
+use crate::values::own_name;
 
 /// `7`, `7_3` or `7_[4-9]`.
 #[derive(Clone, Debug)]

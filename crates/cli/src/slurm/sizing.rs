@@ -17,7 +17,7 @@ use super::options::Options;
 use super::{Verbatim, hosts, values};
 use crate::connection::Connection;
 
-const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
+pub(super) const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
 /// How a job's tasks are to lie. What was not asked for is `None`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -158,6 +158,14 @@ pub(super) fn size(
         gpus.total = gpus.total.max(tasks.div_ceil(each));
     }
     let is_overcommitted = options.has("overcommit");
+    let memory_for = |cpus, gpus| {
+        let times = match memory_kind {
+            Some("mem-per-cpu") => cpus,
+            Some("mem-per-gpu") => gpus,
+            _ => 1,
+        };
+        memory.map(|it| it.saturating_mul(times))
+    };
     let part = |nodes: u64| {
         let tasks =
             layout.tasks.map(|it| it.div_ceil(nodes)).or(layout.tasks_per_node).unwrap_or(1);
@@ -168,9 +176,7 @@ pub(super) fn size(
             tasks
         });
         let cpus = of_tasks.max(cpus_per_gpu.unwrap_or(0).saturating_mul(gpus));
-        let times =
-            [1, cpus, gpus][MEMORY.iter().position(|&it| Some(it) == memory_kind).unwrap_or(0)];
-        Part { cpus, memory: memory.map(|it| it.saturating_mul(times)), gpus }
+        Part { cpus, memory: memory_for(cpus, gpus), gpus }
     };
     let constraint = label::constraint(job.constraint.as_deref().unwrap_or_default())
         .map_err(|it| anyhow!(it))?;
@@ -207,13 +213,13 @@ pub(super) fn size(
     options.take_for_granted("exclusive", &[""]);
     if options.peek("exclusive") == Some("") {
         // Whole nodes must be alike. The commonest kind is taken, and one with no idle GPUs if there is any.
-        let kinds = hosts(part)
-            .map(|it| (amount(it, names::GPU) <= part.gpus, amount(it, names::CPU)))
-            .counts();
-        let kind = kinds
-            .into_iter()
-            .max_by_key(|&((is_tidy, cpus), count)| (count as u64 >= nodes, is_tidy, count, cpus));
-        part.cpus = kind.map_or(part.cpus, |it| it.0.1);
+        let kinds = hosts(part).counts_by(|it| (amount(it, names::CPU), amount(it, names::GPU)));
+        let kind = kinds.into_iter().max_by_key(|&((cpus, gpus), count)| {
+            (count as u64 >= nodes, gpus <= part.gpus, count, cpus, gpus)
+        });
+        if let Some(((cpus, gpus), _)) = kind {
+            part = Part { cpus, gpus, memory: memory_for(cpus, gpus) };
+        }
         let larger: BTreeSet<_> = allowed
             .iter()
             .filter(|it| amount(it, names::CPU) > part.cpus)

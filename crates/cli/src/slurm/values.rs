@@ -14,23 +14,7 @@ pub(super) fn time_limit(text: &str) -> Option<u64> {
     if ["unlimited", "infinite", "-1"].contains(&&*text.to_lowercase()) {
         return Some(0);
     }
-    let number =
-        |text: &str| text.parse::<u32>().ok().filter(|_| !text.starts_with('+')).map(u64::from);
-    let (days, clock) =
-        text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
-    let parts: Vec<_> = clock.split(':').map(number).collect::<Option<_>>()?;
-    let (hours, minutes, seconds) = match (days, &parts[..]) {
-        (_, &[hours, minutes, seconds]) => (hours, minutes, seconds),
-        (Some(_), &[hours, minutes]) => (hours, minutes, 0),
-        (Some(_), &[hours]) => (hours, 0, 0),
-        (None, &[minutes, seconds]) => (0, minutes, seconds),
-        (None, &[minutes]) => (0, minutes, 0),
-        _ => return None,
-    };
-    Some(
-        ((days.map_or(Some(0), number)? * 24 + hours) * 60 + minutes + seconds.div_ceil(60))
-            * MINUTE_MS,
-    )
+    Some(apportion_notation::slurm::seconds(text)?.div_ceil(60) * MINUTE_MS)
 }
 
 /// In bytes. With no unit it is mebibytes, and every unit is binary.
@@ -120,15 +104,6 @@ pub(super) fn array(text: &str) -> Option<Array> {
     let first = |item: &&str| item.split(['-', ':']).next().and_then(|it| it.parse::<u32>().ok());
     let list = list.trim_matches(['[', ']']).split(',').sorted_by_key(first).dedup().join(",");
     values::array(&format!("{list}{}", if throttle == "%0" { "" } else { throttle })).ok()
-}
-
-/// Rising indexes, such as `1,3,7-9`.
-pub(super) fn show_indexes(runs: impl Iterator<Item = (u64, u64)>) -> String {
-    let runs = runs.coalesce(|a, b| if a.1 + 1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
-    runs.map(
-        |(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") },
-    )
-    .join(",")
 }
 
 /// Such as `USR1@90`, which goes to the steps, or `B:USR1`, which goes to the script.

@@ -26,6 +26,8 @@ fn check_only_its_own(mut site: Site) {
         assert_eq!(run_as(&site, "bob", &format!("run --gpus {gpus} -- {LOOK}")).ok(), open);
     }
     assert_eq!(run_as(&site, "jane", &format!("exec {first} -- {LOOK}")).ok(), "0\n");
+    // CUDA counts only those that it can open.
+    assert_eq!(run_as(&site, "bob", "run --gpus 2 -- printenv CUDA_VISIBLE_DEVICES").ok(), "0,1\n");
     assert!(!site.log().contains("CUDA_VISIBLE_DEVICES"), "{}", site.log());
     nix::mount::umount(&site.work.join("dev")).unwrap();
 }

@@ -250,3 +250,19 @@ fn queues_are_made_by_unix_group_and_run_by_their_own_administrators() {
     assert_eq!(site.job(id)["reason"], "cancelled by bob");
     assert!(site.run("audit").ok().contains(&format!("bob   updated job {id}")));
 }
+
+#[test]
+fn each_job_has_a_keyring_of_its_own_and_one_with_no_limit_is_killed_first() {
+    let mut site = crate::site_with_accounts();
+    site.start_up("--cpus 2", "");
+    let ask = format!("run -- perl -e 'print syscall({}, 0, -3, 0)'", nix::libc::SYS_keyctl);
+    assert_ne!(run_as(&site, "bob", &ask).ok(), run_as(&site, "bob", &ask).ok());
+    let score = |options| {
+        run_as(&site, "bob", &format!("run {options} -- cat /proc/self/oom_score_adj")).ok()
+    };
+    assert_eq!(score(""), "500\n");
+    assert_eq!(
+        score("--memory 64MiB"),
+        std::fs::read_to_string("/proc/self/oom_score_adj").unwrap()
+    );
+}

@@ -18,8 +18,13 @@ pub(crate) struct Terminal {
 
 impl Terminal {
     pub(crate) fn open(site: &Site, line: &str) -> Self {
+        Self::of_width(site, line, 99)
+    }
+
+    pub(crate) fn of_width(site: &Site, line: &str, columns: u16) -> Self {
         let pair =
-            openpty(&Winsize { ws_row: 31, ws_col: 99, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+            openpty(&Winsize { ws_row: 31, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }, None)
+                .unwrap();
         let end = || Stdio::from(pair.slave.try_clone().unwrap());
         let child = site
             .command(line)

@@ -8,12 +8,15 @@ fn site_with_gpus(options: &str) -> Site {
     let mut site = Site::new();
     site.compile("libnvidia-ml.so.1", include_str!("nvml.c"));
     site.write("policy.toml", "reclaim = { after = '0s', grace = '1s' }");
-    let line = format!("up --policy policy.toml --cpus 12 {options}");
-    let mut command = site.command(&line);
-    command.env("LD_LIBRARY_PATH", &site.work).env("STAND_IN", &site.work);
-    site.start_as(&line, command);
-    site.await_server();
+    start(&mut site, &format!("up --policy policy.toml --cpus 12 {options}"));
     site
+}
+
+fn start(site: &mut Site, line: &str) {
+    let mut command = site.command(line);
+    command.env("LD_LIBRARY_PATH", &site.work).env("STAND_IN", &site.work);
+    site.start_as(line, command);
+    site.await_server();
 }
 
 fn only_node(site: &Site) -> serde_json::Value {
@@ -76,4 +79,16 @@ fn a_gpu_that_is_lost_or_used_outside_any_job_is_withheld_until_it_is_well() {
         .into_iter()
         .for_each(|name| std::fs::remove_file(site.work.join(name)).unwrap());
     site.await_state(whole, "succeeded");
+}
+
+#[test]
+fn a_gpu_that_is_lost_at_the_start_keeps_its_number() {
+    let mut site = site_with_gpus("");
+    site.write("lost-0", "");
+    let line = site.stop("up", nix::sys::signal::Signal::SIGTERM);
+    start(&mut site, &line);
+    let gpus =
+        run(&mut site.shell("run", "--gpus 2", "echo $APPORTION_GPUS $CUDA_VISIBLE_DEVICES"));
+    assert_eq!(gpus.ok(), "1,2 GPU-b,GPU-c\n");
+    assert_eq!(only_node(&site)["withheld_gpus"], json!([0]));
 }

@@ -51,7 +51,7 @@ fn a_machine_joins_with_one_command_and_comes_back_without_it() {
     // Whether jobs can have cgroups depends on who runs the tests.
     let doctor = site.run("doctor").stdout;
     let others: Vec<_> = doctor.lines().filter(|line| !line.starts_with("cgroups")).collect();
-    assert!(others.len() == 7 && others.iter().all(|line| line.ends_with(" ok")), "{doctor}");
+    assert!(others.len() == 8 && others.iter().all(|line| line.ends_with(" ok")), "{doctor}");
 }
 
 #[test]

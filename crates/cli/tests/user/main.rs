@@ -4,14 +4,17 @@ mod administration;
 mod answers;
 mod api;
 mod bad_input;
+mod bounds;
 #[path = "../site/confinement.rs"]
 mod confinement;
 mod crashes;
+mod daily;
 mod founding;
 mod gpus;
 mod import;
 mod jobs;
 mod joining;
+mod manual;
 mod nodes;
 mod replay;
 mod reports;
@@ -21,6 +24,7 @@ mod sharing;
 mod site;
 mod slurm;
 mod steps;
+mod stored;
 mod tokens;
 mod top;
 

@@ -24,7 +24,7 @@ int nvmlInit_v2(void) { return SUCCESS; }
 int nvmlShutdown(void) { return SUCCESS; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "570.1"); return SUCCESS; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return SUCCESS; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned number, size_t *gpu) { *gpu = number; return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned number, size_t *gpu) { *gpu = number; return fact("lost", number) ? GPU_IS_LOST : SUCCESS; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, size_t *gpu) { *gpu = uuid[4] - 'a'; return SUCCESS; }
 int nvmlDeviceGetUUID(size_t gpu, char *text, unsigned size) { snprintf(text, size, "GPU-%c", (int)('a' + gpu)); return SUCCESS; }
 int nvmlDeviceGetName(size_t gpu, char *text, unsigned size) { snprintf(text, size, "Tesla T4"); return SUCCESS; }

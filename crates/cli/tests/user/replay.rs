@@ -72,3 +72,19 @@ fn a_server_replays_its_own_history_on_its_own_nodes_or_others() {
     assert!(same["summary"]["max_wait_s"].as_f64().unwrap() > 0.0);
     assert_eq!(site.run("simulate --history --cpus 6 --json").json()["summary"]["max_wait_s"], 0);
 }
+
+#[test]
+fn yarns_names_for_queues_are_known_and_a_doubtful_log_is_not_passed_over() {
+    let site = Site::new();
+    site.write("policy.toml", "[queue.'physics/hep']");
+    let replay = |rows: &str| {
+        site.write("log.csv", format!("user,submit,runtime,cpus,queue,name\n{rows}"));
+        site.run("simulate log.csv --cpus 2 --policy policy.toml --compare default --json")
+    };
+    assert_eq!(
+        replay("bob,0,1h,1,root.physics.hep,a\n").json()["queues"][0]["name"],
+        "physics/hep"
+    );
+    assert!(replay("bob,0,1h,1,psychics,a\n").stderr.contains("a queue that the policy lacks"));
+    replay("bob,0,1h,1,,\"a\njane,0,1h,1,,b\n").refused("a quote is not closed");
+}

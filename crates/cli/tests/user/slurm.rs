@@ -205,3 +205,39 @@ fn a_run_of_tasks_ends_where_their_reason_does_and_no_task_is_listed_twice() {
         assert_eq!(listed(format!("{task},{first}")), "0-1,4-5 JobHeldUser\n");
     }
 }
+
+#[test]
+fn an_empty_filter_or_a_variable_does_not_widen_scancel() {
+    let site = Site::up("--cpus 1", "");
+    let (running, held) = (sbatch(&site, "", UNTIL_GO), sbatch(&site, "-H", "true"));
+    site.await_state(running, "running");
+    slurm(&site, "scancel --me --name \"$UNSET\"").refused("--name is empty");
+    slurm(&site, "SCANCEL_STATE=PENDING scancel --me").ok();
+    assert!(site.job(held)["state"] == "cancelled" && site.job(running)["reason"].is_null());
+    assert_eq!(slurm(&site, "SBATCH_WAIT=0 sbatch -QH --wrap true").code, 0);
+    site.write("go", "");
+    assert_eq!(slurm(&site, "SBATCH_WAIT=1 sbatch -Q --wrap 'exit 3'").code, 3);
+}
+
+#[test]
+fn a_job_gets_what_slurms_manual_says() {
+    let site = Site::up("--cpus 4 --memory 8GiB --gpus 2", "");
+    let whole = site.job(sbatch(&site, "-H --exclusive --mem-per-cpu 1G", "true"));
+    assert!(whole["cpus"] == 4 && whole["memory"] == 4_u64 << 30 && whole["gpus"] == 2, "{whole}");
+    let printed = |options, script| {
+        slurm(&site, &format!("sbatch -QW -o out {options} --wrap '{script}' && cat out")).ok()
+    };
+    assert_eq!(printed("--export \"ALL,L='a,b',SLURM_X=1\"", "echo $L $SLURM_X"), "'a,b' 1\n");
+    assert_eq!(printed("-n2", "srun -En1 printenv SLURM_NTASKS"), "2\n");
+    site.write("job.sh", "#!/bin/sh\n#SBATCH --mem-per-cpu=1G\n  #SBATCH --hold\n#PBS -l ncpus=2\necho $SLURM_MEM_PER_NODE$SLURM_MEM_PER_CPU");
+    let ran = slurm(&site, "sbatch -QW -o out -e none --mem 2G job.sh && cat out");
+    assert!(ran.stderr.contains("line 3: as in Slurm, an indented") && ran.stderr.contains("#PBS"));
+    assert!(ran.ok() == "2048\n" && !site.work.join("none").exists());
+
+    let later = sbatch(&site, &format!("--begin now+1hour -d afterok:{}", whole["id"]), "true");
+    let line = format!(
+        "scontrol update job={later} dependency= && SQUEUE_FORMAT2=name squeue -hj {later} -o %r"
+    );
+    assert_eq!(slurm(&site, &line).ok(), "BeginTime\n");
+    assert_eq!(slurm(&site, "sacct -nXP -S now-1hour -s R -o state | uniq").ok(), "COMPLETED\n");
+}

@@ -94,7 +94,7 @@ fn beyond_loopback_needs_a_certificate_and_the_dashboard_can_be_off() {
     site.run("server --web 0.0.0.0").refused("--web-certificate");
     site.write("empty.pem", "");
     site.run("server --web-certificate empty.pem --web-key empty.pem")
-        .refused("certificate in PEM from empty.pem");
+        .refused(&format!("certificate in PEM from {}/empty.pem", site.work.display()));
     site.run("server --web-url head/dashboard").refused("https://");
     Site::server("--web off").run("web").refused("--web off");
 }

@@ -60,9 +60,7 @@ impl Nodes {
 
 /// Of a list such as `gpu:a100:4,bandwidth:8G`.
 fn gpus(resources: &str) -> f64 {
-    let gpus = resources.split(',').filter(|it| it.split(':').next() == Some("gpu"));
-    let count = |entry: &str| entry.split('(').next()?.rsplit(':').next()?.parse::<f64>().ok();
-    gpus.map(|entry| count(entry).unwrap_or(1.0)).sum()
+    apportion_notation::slurm::gpus(resources) as f64
 }
 
 /// How many nodes a list such as `r[1-2]n[0-3,7],big` names, without naming them.

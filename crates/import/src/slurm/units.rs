@@ -1,22 +1,16 @@
 //! Slurm's times and lists of resources.
 
-use apportion_notation::quantity;
+use apportion_notation::{quantity, slurm};
 
-use crate::value::{DAY, HOUR, MINUTE, Parsed, clock, fits};
+use crate::value::{Parsed, fits};
 
-/// `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`; none for no limit.
+/// None for no limit.
 pub(super) fn seconds(text: &str) -> Parsed<Option<f64>> {
     if fits("UNLIMITED INFINITE NONE -1", text) {
         return Ok(None);
     }
-    let units = [DAY, HOUR, MINUTE, 1.0].into_iter();
-    let skipped = match text.matches(':').count() {
-        _ if text.contains('-') => 0,
-        2 => 1,
-        _ => 2,
-    };
-    let seconds = clock(&text.replacen('-', ":", 1), units.skip(skipped));
-    seconds.map(Some).map_err(|_| format!("{text:?} is not a time, such as 90, 1:30:00 or 7-0"))
+    let seconds = slurm::seconds(text).map(|it| Some(it as f64));
+    seconds.ok_or_else(|| format!("{text:?} is not a time, such as 90, 1:30:00 or 7-0"))
 }
 
 /// One entry of a list such as `cpu=8,mem=4G,gres/gpu=1`.
@@ -41,7 +35,7 @@ pub(super) fn tracked(text: &str) -> Parsed<Vec<Tracked>> {
             _ => None,
         };
         let power = amount.chars().last().and_then(|it| "KMGTP".find(it.to_ascii_uppercase()));
-        let number = quantity::signed(&amount[..amount.len() - power.iter().len()])?;
+        let number = quantity::signed(&amount[..amount.len() - usize::from(power.is_some())])?;
         let unit =
             power.map_or(1.0, |it| 1024_f64.powi(it as i32 + if name == "mem" { -1 } else { 1 }));
         Ok(Tracked { resource: resource.map(str::to_owned), name, number, unit })

@@ -125,8 +125,10 @@ impl Controller {
         }
         if let Some(unit) = self.stir(&pod) {
             unit.members.extend((!is_gone).then_some(uid));
-            if former.is_none_or(|it| it.end.is_none()) {
-                pod.end.iter().for_each(|end| unit.note_end(end, pod.created));
+            if former.is_none_or(|it| it.end.is_none())
+                && let Some(end) = &pod.end
+            {
+                unit.note_end(end, pod.created);
             }
         }
         if !is_gone && (pod.own.is_some() || pod.is_placed()) {

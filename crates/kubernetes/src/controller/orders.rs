@@ -35,8 +35,8 @@ impl Controller {
                 self.agenda.start(&key);
             }
             Order::Stop(stop) => self.stop(&key, &stop),
-            Order::Explain(text) => {
-                unit.explanation = Some(text);
+            Order::Explain { text, is_by_policy } => {
+                (unit.explanation, unit.waits_by_policy) = (Some(text), is_by_policy);
                 self.explain(&key);
             }
         }
@@ -67,10 +67,15 @@ impl Controller {
         let Some(pod) = self.mirror.pod(uid) else { return };
         let stop = Stop { within: pod.own().terms.grace.min(stop.within), ..stop.clone() };
         let is_certain = !stop.is_reclaim;
+        let counts = !pod.is_leaving && pod.own().admitted.is_some();
+        let spent = counts.then(|| (pod.reference.namespace.clone(), pod.own().labels.clone()));
         self.agenda.add(Call {
             pod: pod.reference.clone(),
             verb: Verb::Evict { stop, was_refused: false },
         });
+        if let Some((namespace, labels)) = spent {
+            self.mirror.budgets.spend(&namespace, &labels);
+        }
         self.mirror.change_pod(uid, |it| it.is_leaving |= is_certain);
     }
 
@@ -103,9 +108,11 @@ impl Controller {
 
     fn explanation_of(&self, uid: &str) -> Option<Call> {
         let pod = self.mirror.pod(uid).filter(|it| it.waits())?;
-        let text = self.units.get(&pod.own().key)?.explanation.clone()?;
+        let unit = self.units.get(&pod.own().key)?;
+        let (text, wants_nodes) =
+            (unit.explanation.clone()?, !unit.waits_by_policy && unit.short_since.is_none());
         let is_news = pod.own().explanation.as_ref() != Some(&text);
-        let verb = Verb::Explain { text, version: pod.own().version.clone() };
+        let verb = Verb::Explain { text, wants_nodes, version: pod.own().version.clone() };
         is_news.then(|| Call { pod: pod.reference.clone(), verb })
     }
 

@@ -48,6 +48,8 @@ pub(super) struct Unit {
     pub(super) setback: Option<(String, Instant)>,
     /// What its waiting pods should say.
     pub(super) explanation: Option<String>,
+    /// The scheduler last said that more nodes would not help.
+    pub(super) waits_by_policy: bool,
     pub(super) next_layout: Option<Instant>,
 }
 
@@ -282,6 +284,7 @@ impl Controller {
             Err(obstacle) => {
                 self.end_life(key, End::Withdrawn);
                 self.unit(key).explanation = Some(obstacle);
+                self.unit(key).waits_by_policy = false;
             }
         }
     }

@@ -12,6 +12,7 @@ use apportion_engine::{
     Amounts, CycleMode, Fading, OrderBy, Policy, Principal, QueueReclaim, UsageBase, Windows,
 };
 
+pub use self::queue::MOST_QUEUES;
 pub use self::review::Review;
 use crate::document::{Diagnostic, Document, Problem, Table, Value};
 use crate::{name, quantity};
@@ -19,7 +20,8 @@ use crate::{name, quantity};
 const GREATEST_WEIGHT: f64 = 1e9;
 const LEAST_WEIGHT: f64 = 1e-6;
 const MOST_WINDOWS: u32 = 1000;
-const MOST_COUNTED: usize = 32;
+/// How many resources a policy may count.
+pub const MOST_COUNTED: usize = 32;
 
 const KEYS: [&str; 16] = [
     "measure",

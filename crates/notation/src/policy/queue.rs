@@ -8,7 +8,8 @@ use super::{Orders, RECLAIM_KEYS, order, principals, reclaim_settings, weight};
 use crate::document::{Problem, Table, Value};
 use crate::{label, name, quantity};
 
-const MOST_QUEUES: usize = 10_000;
+/// How many a policy may have.
+pub const MOST_QUEUES: usize = 10_000;
 
 const KEYS: [&str; 13] = [
     "weight",

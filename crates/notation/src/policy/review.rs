@@ -25,6 +25,21 @@ pub struct Review {
 impl Review {
     /// Works it out with an engine of its own.
     pub fn new(policy: &Policy, nodes: &[NodeSpec]) -> Result<Self, TooManyResources> {
+        Self::with_engine(policy, nodes).map(|it| it.0)
+    }
+
+    /// The same, with the limits of templates and `other_limits`, which are slow to work out.
+    pub fn in_full(policy: &Policy, nodes: &[NodeSpec]) -> Result<Self, TooManyResources> {
+        let (mut review, engine) = Self::with_engine(policy, nodes)?;
+        review.resolve_templates(policy, &engine);
+        review.resolve_other_limits(policy);
+        Ok(review)
+    }
+
+    fn with_engine(
+        policy: &Policy,
+        nodes: &[NodeSpec],
+    ) -> Result<(Self, Engine), TooManyResources> {
         let mut engine = Engine::new(Time::ZERO, policy.clone());
         nodes.iter().try_for_each(|node| engine.set_node(Time::ZERO, node).map(drop))?;
         let (capacity, limits) = (engine.capacity(), engine.limits().clone());
@@ -33,9 +48,7 @@ impl Review {
         review.check_resources(policy, nodes);
         review.check_orders(policy);
         review.check_defaults(policy);
-        review.resolve_templates(policy, &engine);
-        review.resolve_other_limits(policy);
-        Ok(review)
+        Ok((review, engine))
     }
 
     /// As each would be if one queue were made from it.

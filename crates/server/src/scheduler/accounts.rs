@@ -65,16 +65,23 @@ impl Scheduler {
         self.store.add_to_totals(day, account, |totals| totals.cancelled += count)
     }
 
+    /// Adds what a job has held up to then, and has not been charged for. It may have been charged
+    /// past its end, if its node was slow to report that.
+    pub(super) fn charge_until(&mut self, running: &Running, until: u64) -> Result<()> {
+        let Accounts { calendar, charged_until } = &mut self.accounts;
+        for (day, seconds) in calendar.split(running.record.started.max(*charged_until), until) {
+            self.store
+                .add_to_totals(day, &running.account, |it| add_holdings(it, running, seconds))?;
+        }
+        Ok(())
+    }
+
     /// Of an attempt whose record has its end.
     pub(super) fn charge_ended(&mut self, running: &Running) -> Result<()> {
         let Running { account, record, .. } = running;
-        let (end, Accounts { calendar, charged_until }) =
-            (record.end.as_ref().expect("it has ended"), &mut self.accounts);
-        // It may have been charged past its end, if its node was slow to report that.
-        for (day, seconds) in calendar.split(record.started.max(*charged_until), end.at) {
-            self.store
-                .add_to_totals(day, account, |totals| add_holdings(totals, running, seconds))?;
-        }
+        let end = record.end.as_ref().expect("it has ended");
+        self.charge_until(running, end.at)?;
+        let calendar = &mut self.accounts.calendar;
         let (verdict, length) =
             (end.ending.verdict(), seconds(end.at.saturating_sub(record.started)));
         let millicpus = running.millicpus as f64 * record.nodes.len() as f64;

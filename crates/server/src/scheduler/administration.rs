@@ -22,7 +22,7 @@ use crate::convert::LONGEST_MS;
 const MOST_AMENDMENTS: usize = 100_000;
 
 fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
-    holds.then_some(()).ok_or_else(otherwise)
+    holds.ok_or_else(otherwise)
 }
 
 impl Scheduler {
@@ -33,9 +33,17 @@ impl Scheduler {
         text: String,
     ) -> apportion_store::Result<()> {
         let act = Act { at: self.clock.now().millis(), user: caller.identity.user.clone(), text };
+        self.record_act(key, &act)
+    }
+
+    pub(super) fn record_act(
+        &mut self,
+        key: Option<&[u8]>,
+        act: &Act,
+    ) -> apportion_store::Result<()> {
         tracing::info!("{} {}", act.user, act.text);
         self.note(Happening::Act(act.user.clone(), act.text.clone()));
-        self.store.add_act(key, &act)
+        self.store.add_act(key, act)
     }
 
     /// Returns what was done. `subject` is whom a change of usage is about, with their groups.
@@ -171,7 +179,9 @@ impl Scheduler {
             self.amendments.overrides = former;
             return Err(contradiction);
         }
-        change.into_iter().for_each(|(change, _)| self.engine.change_usage(now, subject, change));
+        if let Some((change, _)) = change {
+            self.engine.change_usage(now, subject, change);
+        }
         let whom = if order.who == ANY { "everyone" } else { &order.who };
         let lease =
             order.lease_ms.map(|ms| format!(", for {}", show_duration(Duration::from_millis(ms))));

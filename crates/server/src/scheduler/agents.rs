@@ -183,7 +183,9 @@ impl Scheduler {
 
     /// Its jobs stay as they are: silence does not say that they have stopped.
     pub(crate) fn leave(&mut self, connection: ConnectionId) {
-        self.nodes.of_connection(connection).into_iter().for_each(|key| self.hang_up(key));
+        if let Some(key) = self.nodes.of_connection(connection) {
+            self.hang_up(key);
+        }
     }
 
     pub(super) fn hang_up(&mut self, key: NodeKey) {
@@ -258,7 +260,9 @@ impl Scheduler {
         });
         let is_turn = condition.unhealthy.is_some() != agent.condition.unhealthy.is_some();
         agent.condition = condition;
-        news.filter(|_| is_turn).into_iter().for_each(|news| self.announce_node(key, &news));
+        if let Some(news) = news.filter(|_| is_turn) {
+            self.announce_node(key, &news);
+        }
         self.refresh(key);
         self.review_gpus(key)
     }
@@ -285,7 +289,9 @@ impl Scheduler {
         // Those that are over were recorded, and only the word to forget them was lost.
         for (attempt, _) in unexpected.into_iter().filter(|(_, is_over)| !is_over) {
             self.note_trespass(key, attempt);
-            self.nodes[key].agent.iter_mut().for_each(|agent| agent.strangers.extend([attempt]));
+            if let Some(agent) = &mut self.nodes[key].agent {
+                agent.strangers.extend([attempt]);
+            }
             // One that was submitted after a backup is somebody's work all the same.
             if self.store.submission(attempt.job)?.is_some() {
                 self.order(key, Order::Stop { attempt, cause: StopCause::Evicted, grace_ms: 0 });
@@ -315,10 +321,9 @@ impl Scheduler {
             Notice::Ended(attempt, _) => {
                 self.note_trespass(key, attempt);
                 self.order(key, Order::Forget(attempt));
-                self.nodes[key]
-                    .agent
-                    .iter_mut()
-                    .for_each(|agent| agent.strangers.retain(|&it| it != attempt));
+                if let Some(agent) = &mut self.nodes[key].agent {
+                    agent.strangers.retain(|&it| it != attempt);
+                }
                 self.refresh(key);
                 Ok(())
             }

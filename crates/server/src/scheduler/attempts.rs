@@ -75,6 +75,20 @@ impl Running {
         }
     }
 
+    /// What it is booked on the node of this rank.
+    pub(super) fn booked(&self, rank: usize) -> Amounts {
+        let built_in = [
+            (names::CPU, self.millicpus),
+            (names::MEMORY, self.record.booked_memory),
+            (names::GPU, self.record.nodes[rank].1.len() as u64),
+        ];
+        self.resources
+            .clone()
+            .into_iter()
+            .chain(built_in.map(|it| (it.0.to_owned(), it.1)))
+            .collect()
+    }
+
     pub(super) fn is_cancelled(&self) -> bool {
         matches!(self.record.stop, Some(Stop { cause: StopCause::Cancelled { .. }, .. }))
     }

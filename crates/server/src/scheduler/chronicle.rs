@@ -9,8 +9,9 @@ use apportion_store::Result;
 use apportion_store::records::{Change, Event, Eviction, Happening, Sample};
 
 use super::{Scheduler, Timer};
-use crate::convert::{numbers, seconds, share_row};
+use crate::convert::seconds;
 use crate::samples::{self, INTERVAL_MS};
+use apportion_front::rows::{numbers, share_row};
 
 const EVICTIONS_KEPT: usize = 20;
 const WAIT_BOUNDS: [f64; 10] =

@@ -15,6 +15,8 @@ use super::{Fault, Scheduler, Timer};
 use crate::listing;
 
 const MOST_CONDITIONS: usize = 10_000;
+/// Of those that take a search, or a look for each task of an array.
+const MOST_COSTLY: usize = 16;
 const PAGE: u32 = 1000;
 
 #[derive(Debug, Default)]
@@ -153,6 +155,13 @@ impl Scheduler {
         job: &Job,
     ) -> std::result::Result<Vec<Vec<Condition>>, Fault> {
         let invalid = |message: String| Fault::from(Failure::Invalid(message));
+        let is_costly =
+            |it: &&_| matches!(it, api::Condition::NamesakesEnded | api::Condition::Counterpart(_));
+        if stated.iter().flatten().filter(is_costly).count() > MOST_COSTLY {
+            return Err(invalid(format!(
+                "a job may have at most {MOST_COSTLY} dependencies on namesakes or counterparts"
+            )));
+        }
         let mut all = Vec::new();
         for choices in stated.into_iter().filter(|it| !it.is_empty()) {
             let read = |condition: &api::Condition| match *condition {
@@ -277,7 +286,9 @@ impl Scheduler {
                 let deserted = watched.and_then(|(&key, (_, all))| {
                     (all.remove(&id) && all.is_empty()).then_some(key)
                 });
-                deserted.into_iter().for_each(|key| drop(self.conditions.watchers.remove(&key)));
+                if let Some(key) = deserted {
+                    drop(self.conditions.watchers.remove(&key));
+                }
             }
         }
         Ok(())

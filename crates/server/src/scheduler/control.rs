@@ -1,5 +1,8 @@
 //! Cancelling, holding, releasing, requeueing and signalling jobs.
 
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
 use apportion_api::keeper::{AttemptId, Order};
 use apportion_api::{Action, Audience, Failure};
 use apportion_engine::JobRange;
@@ -21,9 +24,15 @@ impl Scheduler {
         action: Action,
         ids: &[u64],
     ) -> Result<Vec<u64>, Fault> {
-        let mut targets = Vec::new();
+        // Each is read once, however many of its tasks are named.
+        let (mut targets, mut read) = (Vec::new(), BTreeMap::<u64, Rc<Submission>>::new());
         for &id in ids {
-            let submission = self.store.submission(id)?.ok_or(Failure::NoSuchJob(id))?;
+            let known = read.range(..=id).next_back().filter(|it| id <= *it.1.tasks.end());
+            let submission = match known {
+                Some((_, submission)) => Rc::clone(submission),
+                None => Rc::new(listing::find(&self.store, id)?),
+            };
+            read.insert(submission.id, Rc::clone(&submission));
             caller.check_control(self.engine.policy(), &submission, id)?;
             if action == Action::Requeue
                 && (submission.job.once || submission.job.terminal.is_some())
@@ -36,7 +45,7 @@ impl Scheduler {
             return Ok(self.cancel_unrecorded(targets.iter().map(|target| target.0))?);
         }
         self.check_writable()?;
-        let act = |(jobs, submission): &(JobRange, Submission)| match action {
+        let act = |(jobs, submission): &(JobRange, Rc<Submission>)| match action {
             Action::Cancel => {
                 let cancelled = self.engine.cancel(self.clock.now(), *jobs);
                 self.carry_out_effects(Some(&caller.identity.user))?;
@@ -128,6 +137,14 @@ impl Scheduler {
             others.for_each(|&node| {
                 self.order(node, Order::Signal(*attempt, signal, Audience::Steps))
             });
+        }
+        if submission.uid != caller.credentials.uid && !running.is_empty() && self.outage.is_none()
+        {
+            self.log(
+                caller,
+                None,
+                format!("sent signal {signal} to job {id}, of {}", submission.job.submitter),
+            )?;
         }
         Ok(running.len() as u64)
     }

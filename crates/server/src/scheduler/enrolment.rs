@@ -44,7 +44,7 @@ impl Scheduler {
         invitations.retain(|it| {
             it.uses_left > 0 && it.expires + LONGEST_INVITATION.as_millis() as u64 > now
         });
-        super::submit::first_of([
+        super::validation::first_of([
             (self.servers.is_empty(), "this server takes no other machines; start it with --listen, such as --listen 0.0.0.0"),
             (lifetime.is_zero() || lifetime > LONGEST_INVITATION, "an invitation lasts more than 0, and at most 7 days"),
             (uses == 0, "an invitation is for at least 1 machine"),
@@ -132,8 +132,7 @@ impl Scheduler {
         let key = self.nodes.put(record, now);
         self.save_node(key)?;
         self.store.set_invitations(&invitations)?;
-        tracing::info!("{} {}", act.user, act.text);
-        self.store.add_act(None, &act)?;
+        self.record_act(None, &act)?;
         Ok(certificate)
     }
 
@@ -152,10 +151,9 @@ impl Scheduler {
     pub(super) fn renew_certificate(&mut self, key: NodeKey, public_key: &[u8]) {
         let Some(enrolment) = &self.nodes[key].record.enrolment else { return };
         let Ok(certificate) = self.certify(public_key, enrolment) else { return };
-        self.nodes[key]
-            .agent
-            .iter_mut()
-            .for_each(|it| it.info.certificate_expires_ms = Some(certificate.expires_ms));
+        if let Some(it) = &mut self.nodes[key].agent {
+            it.info.certificate_expires_ms = Some(certificate.expires_ms);
+        }
         self.tell(key, ToAgent::Certificate(certificate));
     }
 

@@ -26,7 +26,7 @@ const FAILURES_TO_SET_ASIDE: u32 = 3;
 const MOST_JOBS_COUNTED: usize = 1000;
 /// It doubles with each further failure.
 const FIRST_PAUSE: Duration = Duration::from_secs(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
+const LONGEST_PAUSE: Duration = Duration::from_mins(10);
 /// From this attempt on, a failed launch is final, so that no job goes round for ever.
 const LAST_ATTEMPT: u32 = 50;
 

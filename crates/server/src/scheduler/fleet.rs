@@ -18,8 +18,9 @@ use itertools::Itertools;
 use super::agents::reported;
 use super::nodes::{Admission, Failures, Node, NodeKey};
 use super::{Fault, Scheduler};
-use crate::convert::{self, number, numbers, seconds};
+use crate::convert::{self, seconds};
 use crate::pods::Closure;
+use apportion_front::rows::{number, numbers};
 
 const LONGEST_REASON: usize = 1000;
 
@@ -56,7 +57,7 @@ impl Scheduler {
         decree: &Decree,
     ) -> Result<String, Fault> {
         check_reason(decree.reason.as_ref()).map_err(Failure::Invalid)?;
-        super::submit::first_of([(names.is_empty(), "name at least one node")])
+        super::validation::first_of([(names.is_empty(), "name at least one node")])
             .map_err(Failure::Invalid)?;
         let keys = self.find_nodes(names).map_err(Failure::Invalid)?;
         keys.iter()
@@ -134,10 +135,9 @@ impl Scheduler {
                 self.dismiss(key, Refusal::ForGood("its certificate was revoked".to_owned()));
             }
             NodeAction::Trust(trust) => {
-                node.record
-                    .enrolment
-                    .iter_mut()
-                    .for_each(|it| it.trust = convert::trust_record(trust));
+                if let Some(it) = &mut node.record.enrolment {
+                    it.trust = convert::trust_record(trust);
+                }
             }
         }
         Ok(())
@@ -196,13 +196,8 @@ impl Scheduler {
             [names::CPU, names::MEMORY, names::GPU].map(|it| (it.to_owned(), 0)).into();
         for running in node.jobs.iter().map(|job| &self.running[job]) {
             *occupants.entry(running.account.user.clone()).or_default() += running.millicpus;
-            let gpus = running.record.nodes[running.rank_of(key)].1.len() as u64;
-            for (resource, amount) in [
-                (names::CPU, running.millicpus),
-                (names::MEMORY, running.record.booked_memory),
-                (names::GPU, gpus),
-            ] {
-                used.entry(resource.to_owned()).and_modify(|used| *used += amount);
+            for (resource, amount) in running.booked(running.rank_of(key)) {
+                *used.entry(resource).or_default() += amount;
             }
         }
         NodeStatus {

@@ -21,7 +21,8 @@ use super::attempts::Running;
 use super::parts::Stage;
 use super::{Fault, Scheduler, not_for_pods};
 use crate::caller::Caller;
-use crate::convert::{self, expand, log_path};
+use crate::convert;
+use crate::paths::{expand, log_path};
 
 /// A job that is submitted from within a task must not think that it is that task.
 const ARRAY_VARIABLES: [&str; 2] = ["APPORTION_ARRAY_ID", "APPORTION_ARRAY_INDEX"];
@@ -134,7 +135,7 @@ impl Scheduler {
         let rank = rank.ok_or_else(|| {
             Failure::Invalid(format!("job {job} does not run on {}", address.node))
         })?;
-        super::submit::validate_command(command, None).map_err(Failure::Invalid)?;
+        super::validation::validate_command(command, None).map_err(Failure::Invalid)?;
         if matches!(
             running.parts[rank].stage,
             Stage::Absent | Stage::Ordered | Stage::Found | Stage::Questioned(_)
@@ -165,6 +166,7 @@ impl Scheduler {
         if let Some(chosen) = gpus {
             launch.place.gpus = chosen
                 .iter()
+                .unique()
                 .filter_map(|&it| launch.place.gpus.get(it as usize).copied())
                 .collect();
         }

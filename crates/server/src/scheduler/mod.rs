@@ -31,6 +31,7 @@ mod rosters;
 mod submit;
 mod tokens;
 mod update;
+mod validation;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
@@ -100,7 +101,7 @@ pub struct Settings {
     /// Which ended jobs stay on record.
     pub retention: Retention,
     /// Where news goes, if anywhere.
-    pub bulletins: Option<mpsc::UnboundedSender<Bulletin>>,
+    pub bulletins: Option<mpsc::Sender<Bulletin>>,
 }
 
 impl Default for Settings {
@@ -261,7 +262,8 @@ impl Scheduler {
         let unsettled = || {
             let awaited = self.awaited_nodes().take(MOST_NAMED).join(", ");
             format!(
-                "after a restore, nothing starts until every node has reported or been removed; awaited: {awaited}"
+                "after a restore, nothing starts until every node has reported or been removed; awaited: {awaited}; \
+                 `apportion node remove` any that is off or revoked"
             )
         };
         self.outage.as_ref().map(|_| unwritable()).or_else(|| self.restoration.map(|_| unsettled()))
@@ -337,11 +339,11 @@ impl Scheduler {
             self.nodes.send(connection, message);
         }
         for (stream, notice) in self.frameworks.outbox.drain(..) {
-            let _ = stream.send(notice);
+            let _ = stream.try_send(notice);
         }
         self.pods.send_orders();
         for bulletin in self.bulletins.drain(..) {
-            let _ = self.settings.bulletins.as_ref().map(|sender| sender.send(bulletin));
+            let _ = self.settings.bulletins.as_ref().map(|sender| sender.try_send(bulletin));
         }
         self.probe_if_due(now);
         let changed = committed.unwrap_or(true) | std::mem::take(&mut self.is_changed);

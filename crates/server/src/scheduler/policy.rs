@@ -35,6 +35,7 @@ impl Scheduler {
             joining.as_ref().map_or_else(|| self.engine.capacity(), |node| node.capacity.clone());
         let policy =
             self.read_policy(document, &capacity).map_err(|it| Failure::Invalid(it.to_string()))?;
+        self.engine.check_counted(&policy).map_err(|it| Failure::Invalid(it.to_string()))?;
         let others = self
             .engine
             .nodes()
@@ -74,7 +75,7 @@ impl Scheduler {
         caller.check_admin(self.engine.policy(), "apply a policy")?;
         let changed =
             || Failure::Conflict("the policy has been changed since you read it".to_owned()).into();
-        (revision_of(&self.store.policy()?) == revision).then_some(()).ok_or_else(changed)
+        (revision_of(&self.store.policy()?) == revision).ok_or_else(changed)
     }
 
     /// Puts a policy in force, whole or not at all, and returns what its author should know.

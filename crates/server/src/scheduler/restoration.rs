@@ -61,6 +61,7 @@ impl Scheduler {
             let seen = sightings.get(&job.0).map_or(0, |sighting| sighting.0);
             if seen != running.number && !self.pods.has(job) {
                 let is_cancelled = running.is_cancelled();
+                self.charge_until(&running, self.restoration.map_or(0, |it| it.backed_up))?;
                 let mut record = running.record;
                 record.end = Some(self.unrecorded_end(
                     record.started,

@@ -70,7 +70,9 @@ impl Scheduler {
         (self.running, self.loaded, self.stopped, self.conditions) = Default::default();
         self.pods.forget();
         self.restore_nodes(then)?;
-        usage.iter().for_each(|usage| self.engine.restore_usage(usage));
+        if let Some(usage) = &usage {
+            self.engine.restore_usage(usage);
+        }
 
         let (mut from, mut courses) = (0, Courses::default());
         while let submissions @ [.., last] = &self.store.submissions(from, false, CHUNK)?[..] {
@@ -105,7 +107,9 @@ impl Scheduler {
             then,
             &convert::submission(submission, after, self.nodes.barriers(submission.uid)),
         )?;
-        submission.job.pods.iter().for_each(|key| self.pods.enter(key, JobId(submission.id)));
+        if let Some(key) = &submission.job.pods {
+            self.pods.enter(key, JobId(submission.id));
+        }
         let last = *submission.tasks.end();
         for start in submission.tasks.clone().step_by(CHUNK as usize) {
             let jobs = start..=last.min(start + u64::from(CHUNK) - 1);

@@ -7,7 +7,8 @@ use apportion_engine::{
 };
 
 use super::Scheduler;
-use crate::convert::{numbers, seconds};
+use crate::convert::seconds;
+use apportion_front::rows::numbers;
 
 fn show_target(Target { percent, kind }: Target) -> String {
     match kind {

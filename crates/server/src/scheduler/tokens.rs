@@ -8,7 +8,7 @@ use apportion_notation::name;
 use apportion_store::records::{Token, Trust};
 use itertools::Itertools;
 
-use super::submit::first_of;
+use super::validation::first_of;
 use super::{Fault, Scheduler};
 use crate::caller::Caller;
 use crate::convert::LONGEST_MS;

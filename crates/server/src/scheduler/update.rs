@@ -3,12 +3,16 @@
 use apportion_api::{Failure, Revision};
 use apportion_engine::{Credential, JobId, JobRange};
 use apportion_notation::explain;
-use apportion_store::records::{Change, Job, Submission};
+use apportion_store::records::{Change, Condition, Job, Submission};
 
-use super::submit::{complete, route_failure, validate_record};
+use super::submit::{complete, route_failure};
+use super::validation::validate_record;
 use super::{Fault, Scheduler, not_for_pods};
 use crate::caller::Caller;
 use crate::{convert, listing};
+
+/// Each is kept, for the attempts that were made under it.
+const MOST_REVISIONS: usize = 100;
 
 impl Scheduler {
     /// An array's tasks that have started stay as they were.
@@ -31,6 +35,11 @@ impl Scheduler {
             return Err(Failure::Invalid(message.to_owned()).into());
         }
         if job != stored.job && self.store.any_started(stored.tasks.clone())? {
+            if job.former.len() >= MOST_REVISIONS {
+                let message =
+                    format!("a job that has started may be changed at most {MOST_REVISIONS} times");
+                return Err(Failure::Invalid(message).into());
+            }
             job.former.push(Job { former: Vec::new(), ..stored.job.clone() });
         }
         stored.job = job;
@@ -124,12 +133,14 @@ fn check_waits(stored: &Submission, id: u64) -> Result<u64, String> {
 
 fn apply(revision: &Revision, job: &mut Job) {
     fn set<T: Clone>(setting: &mut T, value: &Option<T>) {
-        value.iter().for_each(|value| setting.clone_from(value));
+        if let Some(value) = &value {
+            setting.clone_from(value);
+        }
     }
     fn set_or_remove<T: Clone + Default + PartialEq>(setting: &mut Option<T>, value: &Option<T>) {
-        value
-            .iter()
-            .for_each(|value| *setting = Some(value.clone()).filter(|it| *it != T::default()));
+        if let Some(value) = &value {
+            *setting = Some(value.clone()).filter(|it| *it != T::default());
+        }
     }
     set(&mut job.app, &revision.app);
     set(&mut job.nice, &revision.nice);
@@ -149,7 +160,7 @@ fn apply(revision: &Revision, job: &mut Job) {
     job.resources.retain(|_, count| *count > 0);
     if revision.drop_dependencies {
         job.after.clear();
-        job.conditions.clear();
+        job.conditions.retain(|choices| matches!(choices[..], [Condition::Time(_)]));
     }
     job.notes.extend(revision.notes.clone());
     job.notes.retain(|_, text| !text.is_empty());

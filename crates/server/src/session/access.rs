@@ -47,7 +47,7 @@ impl Session {
                 "this token is read-only, and sees only what everyone does".to_owned(),
             )
         };
-        (!self.is_onlooker).then_some(()).ok_or_else(refusal)
+        (!self.is_onlooker).ok_or_else(refusal)
     }
 
     /// Whether the caller has an administrator's powers.

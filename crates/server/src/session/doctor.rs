@@ -25,7 +25,7 @@ fn span(seconds: f64) -> String {
 
 impl Session {
     pub(super) async fn diagnose(&self) -> Result<Vec<Diagnosis>, Failure> {
-        let look = self.shared.scheduler.read(|it| {
+        let look = self.survey(|it| {
             let users = it
                 .engine
                 .usages(it.clock.now())
@@ -35,12 +35,12 @@ impl Session {
             (
                 it.node_rows(),
                 users.map(|it| it.name).collect_vec(),
-                it.outage(),
+                (it.outage(), it.engine.is_paused()),
                 seconds(it.clock.time_of_day_ms()),
                 half_life_s,
             )
         });
-        let (nodes, users, outage, now, half_life_s) = look.await?;
+        let (nodes, users, (outage, is_paused), now, half_life_s) = look.await?;
         let each = |fault: &dyn Fn(&str, &AgentStatus) -> Vec<String>| {
             nodes
                 .iter()
@@ -78,14 +78,20 @@ impl Session {
         });
         let is_chosen = |state| matches!(state, NodeState::Draining | NodeState::Drained);
         let ailing = nodes.iter().filter(|node| !is_chosen(node.state));
-        let ailing = ailing
-            .filter_map(|node| Some(format!("{}: {}", node.name, node.reason.as_ref()?)))
-            .collect();
+        let ailing =
+            ailing.filter_map(|node| Some(format!("{}: {}", node.name, node.reason.as_ref()?)));
+        let none =
+            nodes.is_empty().then(|| "there are none; `apportion node invite` adds one".to_owned());
+        let ailing = ailing.chain(none).collect();
+        let paused = is_paused.then(|| {
+            "they are paused, so nothing starts until `apportion cycle resume`".to_owned()
+        });
         let store = outage.into_iter().chain(self.check_store().await?).collect();
         let uids = self.compare_accounts(&nodes, users).await?;
         let checks = [
             ("store", store),
             ("nodes", ailing),
+            ("cycles", Vec::from_iter(paused)),
             ("clocks", clocks),
             ("cgroups", cgroups),
             ("uids", uids),

@@ -21,12 +21,13 @@ use apportion_notation::usage;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use crate::caller::{self, Caller};
-use crate::convert::{self, share_row};
+use crate::convert;
 use crate::keyring::Kind;
 use crate::ration::Ration;
 use crate::scheduler::{Fault, Scheduler};
 use crate::shared::Shared;
 use crate::{listing, search};
+use apportion_front::rows::share_row;
 
 const MOST_IDS: usize = 1_000_000;
 
@@ -177,7 +178,9 @@ impl Session {
             }
             Request::Policy => {
                 let nodes = self
-                    .survey(|it| it.engine.nodes().cloned().map(convert::node_row).collect())
+                    .survey(|it| {
+                        it.engine.nodes().cloned().map(apportion_front::rows::node_row).collect()
+                    })
                     .await?;
                 let text = self.query(|store| Ok(store.policy()?)).await?;
                 Ok(Response::Policy { revision: convert::revision_of(&text), text, nodes })
@@ -219,7 +222,11 @@ impl Session {
         let ration = self.await_ration(&self.shared.copies).await?;
         let turn = Arc::clone(&self.shared.stage).lock_owned().await;
         let work = self.shared.scheduler.read(|it| spending(ration, || it.attempt(copy))).await??;
-        blocking(move || (work(), turn).0).await
+        blocking(move || {
+            let _turn = turn;
+            work()
+        })
+        .await
     }
 
     /// For a look whose cost grows with the cluster.
@@ -263,8 +270,11 @@ impl Session {
 }
 
 fn spending<T>(ration: Option<OwnedMutexGuard<Ration>>, work: impl FnOnce() -> T) -> T {
-    let (began, result) = (Instant::now(), work());
-    ration.into_iter().for_each(|mut it| it.spend(began.elapsed()));
+    let began = Instant::now();
+    let result = work();
+    if let Some(mut it) = ration {
+        it.spend(began.elapsed());
+    }
     result
 }
 

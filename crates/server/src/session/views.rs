@@ -221,9 +221,7 @@ impl Session {
                 let wait = it.engine.wait(job);
                 // With no answer, a job has moved on since the store was read.
                 let wait = wait.or((row.state == State::Pending).then_some(engine::Wait::Turn));
-                match wait
-                    .filter(|_| row.tasks.map_or(row.state == State::Pending, |it| it.pending > 0))
-                {
+                match wait.filter(|_| row.waits()) {
                     Some(wait) => {
                         let (kind, reason) = it.unmet_condition(job).unwrap_or_else(|| {
                             (explain::kind_of_wait(&wait), explain::wait(&wait))

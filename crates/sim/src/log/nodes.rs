@@ -72,7 +72,5 @@ pub fn read_nodes(source: Source) -> Result<Vec<NodeSpec>, Unreadable> {
 
 /// From such as `gpu:a100:4(S:0,1),tmp:100G`.
 fn generic_gpus(text: &str, _: &str) -> Result<u64, String> {
-    let entries = text.split(',').filter(|entry| entry.starts_with("gpu:"));
-    let counts = entries.filter_map(|entry| entry.split('(').next()?.rsplit(':').next());
-    counts.map(quantity::count).sum()
+    Ok(apportion_notation::slurm::gpus(text))
 }

@@ -124,6 +124,11 @@ impl<'a> Sheet<'a> {
         while self.rows.read_record(&mut self.record).map_err(|it| self.place.fault(it))? {
             let record = &self.record;
             let line = self.skipped + record.position().map_or(0, csv::Position::line);
+            let is_row =
+                |line: &str| line.split(char::from(header.separator)).count() >= header.plain.len();
+            if record.iter().any(|cell| cell.lines().skip(1).any(is_row)) {
+                return Err(self.place.fault_at(line, "a quote is not closed"));
+            }
             let cells = || record.iter().map(str::trim);
             if cells().all(|cell| cell.bytes().all(|byte| byte == b'-'))
                 || (record[0].starts_with('#') && record.len() != header.plain.len())

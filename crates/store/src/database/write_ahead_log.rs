@@ -64,7 +64,9 @@ fn first_damage(log: &mut impl Read) -> Result<Option<usize>> {
         }
         // A hole also spoils the frame after it, whose checksum goes on from one that is lost.
         let in_hole = is_blank || previous == [0, 0];
-        follows_commit = (is_current && head[4..8] != [0; 4]) || (follows_commit && in_hole);
+        // A commit before the break proves nothing: the next batch may be torn from its first byte.
+        follows_commit = broken_at.is_some()
+            && ((is_current && head[4..8] != [0; 4]) || (follows_commit && in_hole));
         previous = stored(&head[16..]);
         offset += frame.len();
     }

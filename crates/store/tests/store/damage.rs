@@ -107,6 +107,14 @@ fn a_hole_in_the_log_is_a_torn_write_only_in_its_last_batch() {
 }
 
 #[test]
+fn a_last_batch_that_lost_its_first_block_is_a_torn_write() {
+    let crash = Crash::new();
+    let (mut log, start) = (crash.log.clone(), crash.ends[1]);
+    log[start..(start + 24).next_multiple_of(PAGE)].fill(0);
+    assert_eq!(crash.recover(&log).unwrap(), 2);
+}
+
+#[test]
 fn no_zeroed_page_goes_unreported_or_is_written_over() {
     let site = Site::sqlite();
     let (location, mut store) = site.store();

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use apportion_api::administration::Preview;
 use apportion_api::{Request, Response};
-use apportion_front::policy::{PolicyFault, Resolved, in_force, node_spec};
+use apportion_front::policy::{PolicyFault, Resolved, in_force};
+use apportion_front::rows::node_spec;
 use apportion_notation::document::Document;
 use apportion_server::Session;
 use axum::Json;

@@ -22,7 +22,7 @@ pub(super) async fn page(mut session: Asker, Path(id): Path<u64>) -> Page {
         State::Running => ask!(session, Request::Consumption(id), Response::Consumption(it) => it),
         _ => None,
     };
-    let waits = row.tasks.map_or(row.state == State::Pending, |it| it.pending > 0);
+    let waits = row.waits();
     let title = format!("{} {id}", if row.tasks.is_some() { "Array" } else { "Job" });
     let action = |verb: &str| format!("/v1/jobs/{id}/{verb}");
     // It is costly, so it is asked for apart: seldom, and when the kind of wait changes.

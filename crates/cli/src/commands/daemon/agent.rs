@@ -17,12 +17,13 @@ use clap::Args;
 use itertools::Itertools;
 use rustix::process::geteuid;
 
-use super::offer::{Offer, Surroundings, Survey};
-use super::{address, host_name, interruption, runtime, start_log, state_folder};
+use super::kept::{Memory, keep};
+use super::offer::{NodeOptions, Survey};
+use super::{address, folder_mode, host_name, interruption, runtime, start_log, state_folder};
 use crate::table::say;
 
 const CHECK_PERIOD: Duration = Duration::from_secs(60);
-const GPU_IDLE_AFTER: Duration = Duration::from_secs(30 * 60);
+const GPU_IDLE_AFTER: Duration = Duration::from_mins(30);
 
 #[derive(Debug, Args)]
 pub(crate) struct AgentAlone {
@@ -42,9 +43,9 @@ pub(crate) struct AgentAlone {
     #[arg(long, conflicts_with = "allow_root")]
     no_jobs: bool,
     #[command(flatten)]
-    offer: Offer,
+    memory: Memory,
     #[command(flatten)]
-    surroundings: Surroundings,
+    node: NodeOptions,
 }
 
 fn node_name(text: &str) -> Result<String, String> {
@@ -52,8 +53,13 @@ fn node_name(text: &str) -> Result<String, String> {
 }
 
 /// The folder that an agent shares with its keeper.
+pub(super) fn own_path(state: &Path, name: Option<&str>) -> PathBuf {
+    state.join(name.map_or("agent".to_owned(), |name| format!("agent-{name}")))
+}
+
+/// The same, made if need be.
 pub(super) fn own_folder(state: &Path, name: Option<&str>) -> Result<PathBuf> {
-    let own = state.join(name.map_or("agent".to_owned(), |name| format!("agent-{name}")));
+    let own = own_path(state, name);
     folder::prepare(&own, 0o700).with_context(|| format!("cannot use {}", own.display()))?;
     Ok(own)
 }
@@ -74,8 +80,9 @@ pub(super) fn new_agent(
     own: PathBuf,
     survey: Survey,
     allow_root: bool,
-    around: &Surroundings,
+    options: &NodeOptions,
 ) -> Result<Agent> {
+    let around = &options.surroundings;
     let Survey { node: NodeSpec { name, capacity, gpu_model, labels }, mut library, gpus } = survey;
     let accepts = match geteuid() {
         uid if !uid.is_root() => Accepts::Only(uid.as_raw()),
@@ -94,7 +101,7 @@ pub(super) fn new_agent(
         scratch,
         state,
         spare,
-        gpus: Vec::new(),
+        ..Setup::default()
     };
     let node = NodeInfo {
         name,
@@ -113,13 +120,14 @@ pub(super) fn new_agent(
         library,
         gpus,
     };
-    Agent::new(apportion_agent::Options {
-        folder: own,
+    let agent = Agent::new(apportion_agent::Options {
+        folder: own.clone(),
         node,
         setup,
         checks,
         keeper_arguments: vec!["keeper".to_owned()],
-    })
+    })?;
+    keep(options, &own).map(|()| agent)
 }
 
 /// The name with which the only agent of a folder joined, if that was not the host's.
@@ -145,7 +153,7 @@ async fn enrol(own: &Path, name: String, servers: &[String], token: &Token) -> R
     let identity = Identity::enrol(name, servers.to_vec(), token).await?;
     identity.save(own).with_context(|| format!("cannot write in {}", own.display()))?;
     say(&format!(
-        "joined as {}; from now on, start this agent without --server and --token",
+        "joined as {}; from now on, `apportion agent` starts it with these options",
         identity.name
     ));
     Ok(())
@@ -174,14 +182,14 @@ pub(crate) fn agent(dir: Option<PathBuf>, arguments: &AgentAlone) -> Result<()> 
         )
     };
     ensure!(token.is_some() || state.is_dir(), unjoined());
-    let mut survey = arguments.offer.survey()?;
-    arguments.surroundings.scratch()?;
+    let name = arguments.name.clone().or_else(|| only_name(&state));
+    let options = arguments.memory.recall(&arguments.node, &own_path(&state, name.as_deref()))?;
+    let mut survey = options.offer.survey()?;
+    options.surroundings.scratch()?;
     if token.is_some() && !state.exists() {
-        let mode = if geteuid().is_root() { 0o755 } else { 0o700 };
-        folder::prepare(&state, mode)
+        folder::prepare(&state, folder_mode(true))
             .with_context(|| format!("cannot keep state in {}", state.display()))?;
     }
-    let name = arguments.name.clone().or_else(|| only_name(&state));
     let own = own_folder(&state, name.as_deref())?;
     // A login machine must not become a compute node because an option was forgotten.
     let mark = own.join("no-jobs");
@@ -200,14 +208,14 @@ pub(crate) fn agent(dir: Option<PathBuf>, arguments: &AgentAlone) -> Result<()> 
     let (name, runtime) = (survey.node.name.clone(), runtime()?);
     if let Some(token) = token {
         // So that an agent which could not start does not spend the token.
-        let _lock = folder::lock(&own.join("agent.lock"))?
+        let _lock = folder::lock(&own.join(folder::AGENT_LOCK))?
             .with_context(|| format!("another agent is already running in {}", own.display()))?;
         runtime.block_on(enrol(&own, name, servers, token))?;
         return Err(restart_without_token());
     }
     let identity = Identity::load(&own)?;
     ensure!(identity.is_some() || (servers.is_empty() && folder::is_a_servers(&state)), unjoined());
-    let agent = new_agent(own, survey, arguments.allow_root, &arguments.surroundings)?;
+    let agent = new_agent(own, survey, arguments.allow_root, &options)?;
     machine::allow_many_files();
     runtime.block_on(async {
         let mut _gateway_lock = None;

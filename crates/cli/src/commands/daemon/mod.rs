@@ -1,6 +1,10 @@
 //! `up`, `server`, `agent` and the keeper.
 
+mod addresses;
 pub(crate) mod agent;
+pub(crate) mod background;
+mod kept;
+mod notices;
 pub(crate) mod offer;
 pub(crate) mod server;
 mod web;
@@ -21,6 +25,16 @@ fn start_log() {
 
 pub(crate) fn state_folder(dir: Option<PathBuf>) -> Result<PathBuf> {
     Ok(std::path::absolute(dir.map_or_else(folder::own, Ok)?)?)
+}
+
+/// Of a state folder. `up` without root serves its user alone.
+fn folder_mode(is_up: bool) -> u32 {
+    if is_up && !rustix::process::geteuid().is_root() { 0o700 } else { 0o755 }
+}
+
+/// A path that means the same at a later start, from another folder.
+fn absolute(text: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(text)
 }
 
 pub(crate) fn runtime() -> Result<tokio::runtime::Runtime> {

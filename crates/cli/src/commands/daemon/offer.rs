@@ -10,33 +10,50 @@ use apportion_engine::{MILLICPUS_PER_CPU, NodeSpec, names};
 use apportion_notation::{label, quantity};
 use clap::Args;
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
-use super::program;
+use super::{absolute, program};
 use crate::values::{self, Sizes};
 
+/// The options of a node, all of which are [kept](super::kept).
+#[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
+pub(super) struct NodeOptions {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub(super) offer: Offer,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub(super) surroundings: Surroundings,
+}
+
 /// What a node offers, where that is not what is detected.
-#[derive(Clone, Debug, Default, Args)]
+#[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "What to offer, instead of all that is detected")]
 pub(crate) struct Offer {
     #[command(flatten)]
+    #[serde(flatten)]
     pub(crate) sizes: Sizes,
     /// The model of the GPUs, for jobs that insist on one
     #[arg(long, value_name = "MODEL")]
     gpu_model: Option<String>,
     /// The device file of a GPU to offer, such as /dev/nvidia0; may be repeated
-    #[arg(long = "gpu-device", value_name = "FILE", value_delimiter = ',')]
+    #[arg(long = "gpu-device", value_name = "FILE", value_delimiter = ',', value_parser = absolute)]
+    #[serde(rename = "gpu-device")]
     gpu_devices: Vec<PathBuf>,
     /// A label for constraints, such as ssd or rack=3; may be repeated
     #[arg(long = "label", value_name = "LABEL", value_delimiter = ',', value_parser = label::label)]
+    #[serde(rename = "label")]
     labels: Vec<String>,
 }
 
 /// What a node does around its jobs.
-#[derive(Clone, Debug, Default, Args)]
+#[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Around jobs")]
 pub(crate) struct Surroundings {
     /// Where each job gets a scratch folder [default: $TMPDIR, else /tmp]
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "FOLDER", value_parser = absolute)]
     scratch: Option<PathBuf>,
     /// A program to run before each job; if it fails, the job runs elsewhere
     #[arg(long, value_name = "PROGRAM", value_parser = program)]
@@ -100,7 +117,12 @@ impl Offer {
             self.gpu_model.is_none() || !gpus.is_empty(),
             "--gpu-model names a model, but there are no GPUs; declare them with --gpus"
         );
-        let models = gpus.iter().map(|gpu| gpu.model.clone()).unique().collect_vec();
+        let models = gpus
+            .iter()
+            .filter(|gpu| gpu.fault.is_none())
+            .map(|gpu| gpu.model.clone())
+            .unique()
+            .collect_vec();
         if self.gpu_model.is_none() && models.len() > 1 {
             let models = models.iter().flatten().join(", ");
             library.faults.push(format!("its GPUs differ ({models}), so none can be chosen by model; run an agent for each, with --gpu-device"));

@@ -1,35 +1,39 @@
 //! `server`, and `up`, which is a server with an agent.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use apportion_agent::{Identity, Upstream, hook, machine};
+use anyhow::{Result, bail, ensure};
+use apportion_agent::{Identity, Upstream, machine};
 use apportion_api::folder;
 use apportion_engine::Amounts;
 use apportion_notation::document::Document;
 use apportion_notation::policy::{self, Orders};
 use apportion_notation::quantity;
-use apportion_server::{Bulletin, Event, Retention, Server, Settings};
+use apportion_server::{Retention, Server, Settings};
 use apportion_store::Location;
 use clap::Args;
-use itertools::Itertools;
 use rustix::process::geteuid;
-use tokio::sync::mpsc;
+use serde::{Deserialize, Serialize};
 
-use super::agent::{lasting_name, new_agent, own_folder};
-use super::offer::{Offer, Surroundings, Survey};
+use super::addresses::{addresses_of, lasting_addresses, resolve, with_lasting_port};
+use super::agent::{lasting_name, new_agent, own_folder, own_path};
+use super::kept::{Memory, keep};
+use super::notices::post_with;
+use super::offer::{NodeOptions, Survey};
 use super::web::Web;
-use super::{address, host_name, interruption, program, runtime, start_log, state_folder};
+use super::{
+    address, background, folder_mode, host_name, interruption, program, runtime, start_log,
+    state_folder,
+};
 use crate::commands::state::{StoreChoice, has_own_state};
 use crate::table::{say, warn};
 use crate::{files, kubernetes, values};
 
 /// In the folder of a server whose state is in PostgreSQL.
 const SHARED_MARK: &str = "store";
-const LONGEST_NOTICE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default, Args)]
 pub(crate) struct ServerAlone {
@@ -47,6 +51,16 @@ pub(crate) struct ServerAlone {
     /// Also schedule the pods that ask for it, in the cluster of $KUBECONFIG or the one that this runs in
     #[arg(long)]
     kubernetes: bool,
+    #[command(flatten)]
+    memory: Memory,
+    #[command(flatten)]
+    upkeep: Upkeep,
+}
+
+/// The options of a server that are [kept](super::kept).
+#[derive(Debug, Default, Args, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Upkeep {
     /// Have a node stop its jobs when it is out of contact for this long, and run them elsewhere
     #[arg(long, value_name = "DURATION", value_parser = values::at_least::<5000>)]
     node_lease: Option<Duration>,
@@ -63,17 +77,19 @@ pub(crate) struct ServerAlone {
     #[arg(long, value_name = "N")]
     keep_jobs: Option<u64>,
     #[command(flatten)]
+    #[serde(flatten)]
     web: Web,
 }
 
 #[derive(Debug, Default, Args)]
 pub(crate) struct Up {
-    #[command(flatten)]
-    offer: Offer,
-    #[command(flatten)]
-    surroundings: Surroundings,
+    /// Go on in the background, also after you log out
+    #[arg(short, long)]
+    detach: bool,
     #[command(flatten)]
     server: ServerAlone,
+    #[command(flatten)]
+    node: NodeOptions,
 }
 
 /// Where a server listens.
@@ -100,21 +116,6 @@ impl ServerAlone {
         Ok(())
     }
 
-    /// What was last asked for, since a server that forgot it would lose all its nodes.
-    fn lasting_addresses(
-        &self,
-        asked: Option<SocketAddr>,
-        folder: &Path,
-    ) -> Result<(Option<SocketAddr>, Vec<String>)> {
-        let file = folder.join("addresses");
-        if let Some(asked) = asked {
-            fs::write(&file, [asked.to_string()].iter().chain(&self.advertise).join("\n"))?;
-        }
-        let text = fs::read_to_string(&file).unwrap_or_default();
-        let mut lines = text.lines();
-        Ok((lines.next().and_then(|line| line.parse().ok()), lines.map(str::to_owned).collect()))
-    }
-
     /// A bad policy is refused before anything is made.
     fn read_policy(&self, capacity: &Amounts, orders: Orders) -> Result<Option<Document>> {
         let document = self.policy.as_deref().map(files::document).transpose()?;
@@ -130,11 +131,12 @@ impl ServerAlone {
         let store = self.store.locate(folder)?;
         self.check_folder(folder, is_up, &store)?;
         let asked = self.listen.as_deref().map(resolve).transpose()?;
-        let lock = folder::take(folder, if personal { 0o700 } else { 0o755 })?;
+        let lock = folder::take(folder, folder_mode(is_up))?;
+        let upkeep = self.memory.recall(&self.upkeep, folder)?;
         if store.is_shared() {
             fs::write(folder.join(SHARED_MARK), store.to_string())?;
         }
-        let (asked, advertise) = self.lasting_addresses(asked, folder)?;
+        let (asked, advertise) = lasting_addresses(asked, &self.advertise, folder)?;
         // A standby needs an address at which to find its leader, even on one machine.
         let loopback = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let listen = asked.or((!is_up || store.is_shared()).then_some(loopback));
@@ -149,15 +151,15 @@ impl ServerAlone {
             personal,
             kubernetes: self.kubernetes,
             orders,
-            node_lease: self.node_lease,
-            certificate_life: self.certificate_life.unwrap_or(usual.certificate_life),
+            node_lease: upkeep.node_lease,
+            certificate_life: upkeep.certificate_life.unwrap_or(usual.certificate_life),
             retention: Retention {
-                age: self.keep_for.unwrap_or(usual.retention.age),
-                jobs: self.keep_jobs.unwrap_or(usual.retention.jobs),
+                age: upkeep.keep_for.unwrap_or(usual.retention.age),
+                jobs: upkeep.keep_jobs.unwrap_or(usual.retention.jobs),
             },
-            bulletins: self.notice_hook.clone().map(post_with),
+            bulletins: upkeep.notice_hook.clone().map(post_with),
         };
-        let site = self.web.open(folder, orders)?;
+        let site = upkeep.web.open(folder, orders)?;
         let options = apportion_server::Options {
             folder: folder.to_owned(),
             store,
@@ -171,6 +173,7 @@ impl ServerAlone {
             web: options.web.clone(),
         };
         let server = Server::open(options, lock)?;
+        keep(&upkeep, folder)?;
         if self.kubernetes {
             // The folder's lock lets only one process have this name.
             kubernetes::serve(server.entrance(), format!("{}:{}", host_name()?, folder.display()))?;
@@ -180,84 +183,23 @@ impl ServerAlone {
     }
 }
 
-fn resolve(address: &str) -> Result<SocketAddr> {
-    let found = address.to_socket_addrs().map(|mut all| all.next());
-    found
-        .with_context(|| format!("cannot listen on {address}"))?
-        .with_context(|| format!("{address} has no address"))
-}
-
-/// Port 0 is any that is free, and the same one next time if it can be, since agents remember it.
-fn with_lasting_port(address: SocketAddr, folder: &Path) -> Result<SocketAddr> {
-    if address.port() != 0 {
-        return Ok(address);
-    }
-    let file = folder.join("port");
-    let former = fs::read_to_string(&file).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
-    let trial = TcpListener::bind((address.ip(), former)).or_else(|_| TcpListener::bind(address));
-    let found = trial
-        .and_then(|it| it.local_addr())
-        .with_context(|| format!("cannot listen on {address}"))?;
-    if found.port() != former {
-        fs::write(&file, found.port().to_string())
-            .with_context(|| format!("cannot write {}", file.display()))?;
-    }
-    Ok(found)
-}
-
-/// A host's name may mean nothing to other machines, and its addresses may change, so they get both.
-fn addresses_of(listen: SocketAddr) -> Result<Vec<String>> {
-    if !listen.ip().is_unspecified() {
-        return Ok(vec![listen.to_string()]);
-    }
-    let own = nix::ifaddrs::getifaddrs()?.filter_map(|it| Some(it.address?.as_sockaddr_in()?.ip()));
-    let own = own.filter(|ip| !ip.is_loopback() && !ip.is_link_local()).map(|ip| ip.to_string());
-    let hosts = [host_name()?].into_iter().chain(own).unique();
-    Ok(hosts.filter_map(|host| address(&format!("{host}:{}", listen.port())).ok()).collect())
-}
-
-/// One at a time, on a thread of its own, so that a slow mail server holds nothing else up.
-fn post_with(program: PathBuf) -> mpsc::UnboundedSender<Bulletin> {
-    let (sender, mut bulletins) = mpsc::unbounded_channel();
-    std::thread::spawn(move || {
-        while let Some(Bulletin { event, text }) = bulletins.blocking_recv() {
-            let of_job = |job: u64, user| {
-                vec![("APPORTION_JOB_ID", job.to_string()), ("APPORTION_USER", user)]
-            };
-            let (kind, mut variables) = match event {
-                Event::Ended { job, user, state } => (
-                    "ended",
-                    [of_job(job, user), vec![("APPORTION_RESULT", state.to_string())]].concat(),
-                ),
-                Event::UnusedGpu { job, user } => ("unused-gpu", of_job(job, user)),
-                Event::Node { node } => ("node", vec![("APPORTION_NODE", node)]),
-            };
-            variables.extend([("APPORTION_EVENT", kind.to_owned()), ("APPORTION_MESSAGE", text)]);
-            if let Err(failure) = hook::run(&program, &variables, LONGEST_NOTICE) {
-                tracing::error!("a notice was not sent: {failure}");
-            }
-        }
-    });
-    sender
-}
-
 fn say_stopped(running: Option<usize>) {
     say(&match running {
         None => "stopped standing by".to_owned(),
         Some(0) => "stopped, with no job running; any that wait are kept".to_owned(),
         Some(1) => {
-            "stopped; 1 job is still running, and is taken up again at the next start".to_owned()
+            "stopped; 1 job is still running, and is taken up again at the next start; `apportion down` stops it".to_owned()
         }
         Some(running) => format!(
-            "stopped; {running} jobs are still running, and are taken up again at the next start"
+            "stopped; {running} jobs are still running, and are taken up again at the next start; `apportion down` stops them"
         ),
     });
 }
 
 fn say_listening(listening: Listening) {
-    listening.web.iter().for_each(|url| {
+    if let Some(url) = &listening.web {
         say(&format!("the dashboard is at {url}; `apportion web` prints a link that signs you in"))
-    });
+    }
     match listening.network {
         Some((address, false)) => {
             say(&format!("listening on {address}; --listen lets other machines join"))
@@ -282,7 +224,7 @@ pub(crate) async fn serve_machine(
     let own = own_folder(folder, None)?;
     survey.node.name = lasting_name(&own)?;
     let node = survey.node.clone();
-    let agent = new_agent(own, survey, true, &arguments.surroundings)?;
+    let agent = new_agent(own, survey, true, &arguments.node)?;
     if let Some(policy) = policy {
         warn(&server.apply_policy(policy, Some(node))?);
     }
@@ -298,9 +240,14 @@ pub(crate) async fn serve_machine(
     server.run(listener, stop).await
 }
 
-pub(crate) fn up(dir: Option<PathBuf>, arguments: &Up, orders: Orders) -> Result<()> {
+pub(crate) fn up(dir: Option<PathBuf>, mut arguments: Up, orders: Orders) -> Result<()> {
+    let (named, folder) = (dir.is_some(), state_folder(dir)?);
+    if arguments.detach {
+        return background::detach(&folder);
+    }
     start_log();
-    let (named, folder, survey) = (dir.is_some(), state_folder(dir)?, arguments.offer.survey()?);
+    arguments.node = arguments.server.memory.recall(&arguments.node, &own_path(&folder, None))?;
+    let (arguments, survey) = (&arguments, arguments.node.offer.survey()?);
     let capacity = survey.node.capacity.clone();
     let policy = arguments.server.read_policy(&capacity, orders)?;
     let listening = || {

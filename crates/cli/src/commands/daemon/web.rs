@@ -8,23 +8,26 @@ use anyhow::{Context, Result, ensure};
 use apportion_notation::policy::Orders;
 use apportion_web::{Certificate, Options, Site};
 use clap::Args;
+use serde::{Deserialize, Serialize};
 
-use super::{address_with, host_name};
+use super::{absolute, address_with, host_name};
 
 const DEFAULT_PORT: u16 = 7170;
 const OFF: &str = "off";
 
-#[derive(Debug, Default, Args)]
+#[derive(Debug, Default, Args, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "The dashboard and the HTTP API")]
 pub(super) struct Web {
     /// Serve them at HOST[:PORT], or "off". Beyond loopback that needs a certificate [default: 127.0.0.1:7170, or any free port]
     #[arg(long = "web", value_name = "ADDRESS", value_parser = web_address)]
+    #[serde(rename = "web")]
     address: Option<String>,
     /// A certificate chain in PEM, which is read again whenever it changes
-    #[arg(long, value_name = "FILE", requires = "web_key")]
+    #[arg(long, value_name = "FILE", requires = "web_key", value_parser = absolute)]
     web_certificate: Option<PathBuf>,
     /// Its private key
-    #[arg(long, value_name = "FILE", requires = "web_certificate")]
+    #[arg(long, value_name = "FILE", requires = "web_certificate", value_parser = absolute)]
     web_key: Option<PathBuf>,
     /// The address that people use, if it is a proxy's or has another name for this machine
     #[arg(long, value_name = "URL")]

@@ -40,7 +40,7 @@ pub(crate) struct Simulate {
     /// Start with this policy
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Also run under this policy, and show who would gain and lose by it
+    /// Also run under this policy, and show who would gain and lose by it; `default` is the default policy
     #[arg(long, value_name = "FILE")]
     compare: Option<PathBuf>,
     /// Write a report with plots to this file
@@ -97,7 +97,7 @@ pub(crate) fn simulate(
     arguments.check_outputs()?;
     let (scenario, own) = arguments.scenario(connect, orders)?;
     let [policy, compare] = [&arguments.policy, &arguments.compare]
-        .map(|it| it.as_deref().map(files::document).transpose());
+        .map(|it| it.as_deref().map(policy_file).transpose());
     let runs = run(&scenario, own, [policy?, compare?], orders)?;
     let outcome = Outcome::new(&runs, scenario.is_log());
     warn(&outcome.warnings());
@@ -119,6 +119,13 @@ pub(crate) fn simulate(
     let unmet = &runs[0].report.unmet;
     unmet.iter().for_each(|unmet| say(&format!("error: {unmet}")));
     Ok(if unmet.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn policy_file(path: &Path) -> Result<Document> {
+    match path == "default" && !path.exists() {
+        true => Ok(Document::new("the default policy", b"")),
+        false => files::document(path),
+    }
 }
 
 /// Returns JSON, or a part of a page.
@@ -173,7 +180,17 @@ fn run<'a>(
     orders: Orders,
 ) -> Result<Vec<Run<'a>>> {
     let read = |document: Document| -> Result<_> {
-        let policy = policy::read(&document, &scenario.capacity(), orders)?;
+        let is_foreign =
+            [".xml", ".cfg", ".conf", ".json"].iter().any(|it| document.name.ends_with(it));
+        let policy = policy::read(&document, &scenario.capacity(), orders).map_err(|error| {
+            match is_foreign {
+                true => anyhow!(
+                    "{} is not a policy; `apportion import` makes one of another scheduler's file",
+                    document.name
+                ),
+                false => error.into(),
+            }
+        })?;
         Ok((document.name, policy))
     };
     let first = policy.map_or(Ok((own.to_owned(), scenario.policy.clone())), read);

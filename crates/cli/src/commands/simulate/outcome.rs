@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use apportion_api::{Number, ShareRow};
 use apportion_engine::Time;
+use apportion_front::rows::share_row;
 use apportion_notation::quantity::{show_duration, show_number};
-use apportion_server::share_row;
 use apportion_sim::{Figures, Job, Report};
 use itertools::Itertools;
 use serde_json::{Value, json};
@@ -172,7 +172,7 @@ impl<'a> Outcome<'a> {
     }
 
     pub(super) fn headings(&self, first: &'static str) -> [&'static str; 7] {
-        let change = if self.runs.len() > 1 { "A JOB" } else { "" };
+        let change = if self.runs.len() > 1 { "CHANGE PER JOB" } else { "" };
         [first, ">JOBS", ">CPU HOURS", ">MEAN WAIT", ">LONGEST", ">EVICTIONS", change]
     }
 

@@ -32,8 +32,24 @@ pub(super) const COMMAND: Command = Command {
     runs_program: true,
     usage_status: 255,
     outage: ("srun: error: Unable to allocate resources: ", 1),
-    run: |options, orders| srun(options, orders).map_err(|it| reword(it, "Unable to allocate resources", options)),
+    run: |options, orders| {
+        let mut options = options.clone();
+        options.put_variables_beneath("", VARIABLES);
+        // Within a job they describe it, and ask for nothing.
+        if inherited_job().is_none() {
+            options.put_variables_beneath("SLURM_", plan::VARIABLES);
+        }
+        srun(&options, orders).map_err(|it| reword(it, "Unable to allocate resources", &options))
+    },
 };
+const VARIABLES: &str =
+    "SLURM_KILL_BAD_EXIT=kill-on-bad-exit SLURM_LABELIO=label? SLURM_MPI_TYPE=mpi
+    SLURM_OVERLAP=overlap? SRUN_CPUS_PER_TASK=cpus-per-task";
+
+/// The job that this process is in.
+pub(super) fn inherited_job() -> Option<u64> {
+    ["SLURM_JOB_ID", "SLURM_JOBID"].iter().find_map(|it| std::env::var(it).ok()?.parse().ok())
+}
 
 pub(super) fn name_of(program: &[OsString]) -> String {
     Path::new(&program[0]).file_name().unwrap_or(&program[0]).to_string_lossy().into_owned()
@@ -49,6 +65,8 @@ struct Manner<'a> {
     has_terminal: bool,
     kills_on_failure: bool,
     overlaps: bool,
+    /// The job's counts of tasks and nodes are passed on, and not the step's.
+    preserves_counts: bool,
     directory: Option<&'a str>,
 }
 
@@ -69,6 +87,12 @@ impl<'a> Manner<'a> {
             !options.has("test-only"),
             "--test-only is not supported by Apportion; give it to sbatch"
         );
+        for name in ["output", "error"] {
+            ensure!(
+                options.peek(name).is_none_or(|it| it.parse::<u32>().is_err()),
+                "--{name} of one task is not supported by Apportion; for a file of that name, start it with ./"
+            );
+        }
         let file = |name| {
             options
                 .get(name)
@@ -85,6 +109,7 @@ impl<'a> Manner<'a> {
             overlaps: options.has("overlap")
                 | options.has("external-launcher")
                 | options.has("overcommit"),
+            preserves_counts: options.has("preserve-env"),
             directory: options.get("chdir"),
         })
     }
@@ -96,8 +121,7 @@ fn srun(options: &Options, orders: Orders) -> Result<u8> {
         Verbatim(1, "srun: fatal: No command given to execute.".to_owned())
     );
     let manner = Manner::read(options)?;
-    let inherited =
-        ["SLURM_JOB_ID", "SLURM_JOBID"].iter().find_map(|it| std::env::var(it).ok()?.parse().ok());
+    let inherited = inherited_job();
     let Some(id) = options.read("jobid", |it| it.parse().ok())?.or(inherited) else {
         let (allocation, mut connection) =
             Allocation::obtain(options, orders, &name_of(&options.operands))?;
@@ -134,7 +158,7 @@ fn srun(options: &Options, orders: Orders) -> Result<u8> {
 
 /// People repeat their job's options to its steps. A step has all that its job has, so no other value is honoured.
 fn excuse_repeats(options: &Options, row: &JobRow) -> Result<()> {
-    options.accept(&["job-name", "exclusive", "whole", "preserve-env"]);
+    options.accept(&["job-name", "exclusive", "whole"]);
     let size = |name| options.peek(name).and_then(values::size);
     let per_cpu = row.notes.get("mem-per-cpu").and_then(|it| values::size(it));
     ensure!(

@@ -21,10 +21,11 @@ use signal_hook::iterator::Signals;
 use crate::attach::{self, Lines, Step, print_as_it_is};
 use crate::commands::submit::command_from_here;
 use crate::connection::Connection;
-use crate::slurm::environment::{Environment, own_name, show_counts};
+use crate::slurm::environment::{Environment, show_counts};
 use crate::slurm::options::Options;
 use crate::slurm::{sbatch, values};
 use crate::table::say;
+use crate::values::own_name;
 
 struct Task {
     step: Step,
@@ -45,10 +46,19 @@ pub(super) fn run(
     environment.set("SLURM_NODELIST SLURM_JOB_NODELIST", row.nodes.join(","));
     environment.set("SLURM_STEP_ID SLURM_STEPID", tasks.number);
     environment.set("SLURM_STEP_NODELIST", tasks.nodes.iter().map(|it| &it.0).join(","));
-    environment.set("SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS", counts().sum::<u64>());
-    environment.set("SLURM_NNODES SLURM_STEP_NUM_NODES", tasks.nodes.len());
-    environment.set("SLURM_TASKS_PER_NODE SLURM_STEP_TASKS_PER_NODE", show_counts(counts()));
-    tasks.cpus_per_task.into_iter().for_each(|it| environment.set("SLURM_CPUS_PER_TASK", it));
+    for (of_job, of_step, value) in [
+        ("SLURM_NTASKS SLURM_NPROCS", "SLURM_STEP_NUM_TASKS", counts().sum::<u64>().to_string()),
+        ("SLURM_NNODES", "SLURM_STEP_NUM_NODES", tasks.nodes.len().to_string()),
+        ("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE", show_counts(counts())),
+    ] {
+        if !manner.preserves_counts {
+            environment.set(of_job, &value);
+        }
+        environment.set(of_step, value);
+    }
+    if let Some(it) = tasks.cpus_per_task {
+        environment.set("SLURM_CPUS_PER_TASK", it);
+    }
     let job_appends = std::env::var("SLURM_OPEN_MODE").ok().and_then(|it| sbatch::is_append(&it));
     let appends = manner.appends.or(job_appends).unwrap_or(false) || row.attempts > 1;
     let mut command = command_from_here(options.operands.clone())?;

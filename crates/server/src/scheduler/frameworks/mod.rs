@@ -21,11 +21,13 @@ use crate::caller::Caller;
 use crate::framework::{Call, Notice, Notices, Stranger, StreamId, Subscription};
 
 const MOST_PER_USER: usize = 100;
+/// Further notices are dropped. Updates are sent again, and offers run out.
+const MOST_UNREAD: usize = 100_000;
 const LONGEST_NAME: usize = 30;
 /// A framework is not to blame for a restart of the server, whatever its own timeout.
-const LEAST_AFTER_RESTART: Duration = Duration::from_secs(10 * 60);
+const LEAST_AFTER_RESTART: Duration = Duration::from_mins(10);
 
-type Sender = mpsc::UnboundedSender<Notice>;
+type Sender = mpsc::Sender<Notice>;
 
 #[derive(Debug, Default)]
 pub(super) struct Frameworks {
@@ -123,7 +125,7 @@ impl Scheduler {
         self.frameworks.by_id.entry(id.clone()).or_default().record = record;
         self.frameworks.tell(&id, Notice::Error("Framework failed over".to_owned()));
         self.drop_stream(&id);
-        let (stream, (sender, notices)) = (random_id(), mpsc::unbounded_channel());
+        let (stream, (sender, notices)) = (random_id(), mpsc::channel(MOST_UNREAD));
         let framework = self.frameworks.get(&id);
         framework.stream = Some((stream.clone(), sender));
         framework.appetite.renew(now, is_suppressed);

@@ -31,7 +31,9 @@ const LONGEST_PART_REFUSAL: Duration = Duration::from_secs(60);
 /// The least that Mesos offers.
 pub(super) const UNIT_MEMORY: u64 = 32 << 20;
 /// Long enough to reclaim in, by default. After it, what is free is offered again.
-const WAIT_FOR_MEMORY: Duration = Duration::from_secs(5 * 60);
+const WAIT_FOR_MEMORY: Duration = Duration::from_mins(5);
+/// After reclaiming for memory in vain, how long until a framework's word is taken again.
+const DISTRUST: Duration = Duration::from_hours(1);
 
 #[derive(Debug, Default)]
 pub(super) struct Units {
@@ -50,9 +52,11 @@ pub(super) struct Appetite {
     /// Since when it has taken what it was offered.
     pub(super) eager_since: Option<Time>,
     /// It has said that it has new work, and has answered no offer since.
-    has_revived: bool,
+    pub(super) has_revived: bool,
     /// It then declined CPUs that came with little memory, so until then its units ask for their part of it.
     pub(super) wants_memory_until: Time,
+    /// Until then nobody is evicted for it, unless it launches a task.
+    distrusted_until: Time,
     pub(super) rests_until: Time,
     /// Until when it wants nothing of each node.
     pub(super) refusals: BTreeMap<String, Time>,
@@ -96,7 +100,9 @@ impl Units {
 impl Appetite {
     pub(super) fn renew(&mut self, now: Time, is_suppressed: bool) {
         (self.is_suppressed, self.rests_until) = (is_suppressed, Time::ZERO);
-        self.eager_since.get_or_insert(now);
+        if self.distrusted_until <= now {
+            self.eager_since.get_or_insert(now);
+        }
         self.refusals.clear();
         (self.has_revived, self.wants_memory_until) = (false, Time::ZERO);
     }
@@ -332,9 +338,19 @@ impl Scheduler {
             u128::from(left.room.memory + UNIT_MEMORY) * of(names::CPU)
                 < u128::from(left.room.millicpus) * of(names::MEMORY)
         });
-        if std::mem::take(&mut appetite.has_revived) && is_lean && !has_launched {
+        // A long refusal is of the node itself, and more memory there would not help.
+        let may_want_memory = is_lean && !has_launched && refusal <= LONGEST_PART_REFUSAL;
+        if std::mem::take(&mut appetite.has_revived)
+            && may_want_memory
+            && appetite.eager_since.is_some()
+        {
             appetite.wants_memory_until = now + WAIT_FOR_MEMORY;
             return;
+        }
+        if has_launched {
+            appetite.distrusted_until = Time::ZERO;
+        } else if appetite.wants_memory_until > now && !is_lean {
+            appetite.distrusted_until = now + DISTRUST;
         }
         appetite.wants_memory_until = Time::ZERO;
         appetite.eager_since = has_launched.then(|| appetite.eager_since.unwrap_or(now));

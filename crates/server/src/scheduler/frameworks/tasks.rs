@@ -98,6 +98,8 @@ impl Scheduler {
         refusal: Duration,
     ) -> std::result::Result<(), Fault> {
         let ((mut taken, is_usable), mut has_launched) = (self.take_offers(id, offers), false);
+        // One that tries to launch has found memory enough.
+        self.frameworks.get(id).appetite.has_revived &= tasks.is_empty();
         for task in tasks {
             if !is_usable {
                 self.frameworks.tell_once(
@@ -135,7 +137,7 @@ impl Scheduler {
             Room { millicpus: job.millicpus, memory: job.memory.unwrap_or(0), gpus: job.gpus },
             left.room,
         );
-        crate::scheduler::submit::first_of([
+        crate::scheduler::validation::first_of([
             (
                 task.id.is_empty() || task.id.len() > LONGEST_ID,
                 "a task's id must have 1 to 255 bytes",
@@ -224,7 +226,7 @@ impl Scheduler {
         if names.is_empty() {
             names.extend(self.frameworks.by_id[id].tasks.keys().cloned());
         }
-        for name in names {
+        for name in names.into_iter().filter(|it| it.len() <= LONGEST_ID) {
             match self.frameworks.by_id[id].tasks.get(&name) {
                 Some(task) => {
                     let update = Update {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use apportion_api::Failure;
+use apportion_engine::Wait;
 use apportion_engine::{JobId, Time};
 use apportion_notation::explain;
 use apportion_store::Result;
@@ -28,7 +29,7 @@ pub(crate) const POD_UID: u32 = u32::MAX - 2;
 const ROUND_PERIOD: Duration = Duration::from_millis(500);
 const LONGEST_ROUND: Duration = Duration::from_millis(10);
 /// Each explanation is a write to the API server, so one of the same kind is renewed only so often.
-const EXPLANATION_LIFE: Duration = Duration::from_secs(5 * 60);
+const EXPLANATION_LIFE: Duration = Duration::from_mins(5);
 
 #[derive(Debug, Default)]
 pub(super) struct Pods {
@@ -155,7 +156,18 @@ impl Scheduler {
         if !waits.is_empty() && unit.explained.as_ref().is_none_or(is_news) {
             let text = format!("job {job}: {}", waits.iter().map(explain::wait).join("; "));
             self.pods.unit(key).explained = Some((kinds, now));
-            self.pods.order(key, Order::Explain(text));
+            let is_rule = |it: &Wait| {
+                matches!(
+                    it,
+                    Wait::Held
+                        | Wait::Paused
+                        | Wait::Max { .. }
+                        | Wait::Counted(_)
+                        | Wait::Limit(..)
+                        | Wait::MaxProtected(_)
+                )
+            };
+            self.pods.order(key, Order::Explain { text, is_by_policy: waits.iter().any(is_rule) });
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use apportion_api::keeper::Status;
-use apportion_engine::{Amounts, JobId, LONGEST_NOTICE, Time, names};
+use apportion_engine::{JobId, LONGEST_NOTICE, Time};
 use apportion_store::Result;
 use apportion_store::records::{self, StopCause};
 
@@ -23,15 +23,10 @@ pub(super) fn final_stop(cause: String) -> Stop {
 impl Scheduler {
     pub(super) fn booking(&self, job: JobId) -> Booking {
         let running = &self.running[&job];
-        let (nodes, gpus) = (&running.record.nodes, running.record.nodes[0].1.len() as u64);
-        let built_in = [
-            (names::CPU, running.millicpus),
-            (names::MEMORY, running.record.booked_memory),
-            (names::GPU, gpus),
-        ];
-        let mut part: Amounts = running.resources.clone();
-        part.extend(built_in.map(|(name, amount)| (name.to_owned(), amount)));
-        Booking { nodes: nodes.iter().map(|it| it.0.clone()).collect(), part }
+        Booking {
+            nodes: running.record.nodes.iter().map(|it| it.0.clone()).collect(),
+            part: running.booked(0),
+        }
     }
 
     /// As [`Self::advance`], for a unit's job.

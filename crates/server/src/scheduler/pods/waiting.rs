@@ -110,7 +110,7 @@ impl Scheduler {
                 self.withdraw_unit(key)?;
                 let explained = &mut self.pods.unit(key).explained;
                 if explained.replace((cause.clone(), now)).is_none_or(|it| it.0 != cause) {
-                    self.pods.order(key, Order::Explain(cause));
+                    self.pods.order(key, Order::Explain { text: cause, is_by_policy: false });
                 }
             }
         }
@@ -156,7 +156,9 @@ impl Scheduler {
             Hosts::AllBut(names) => drop(names.insert(name)),
         }
         let revised = self.submission_of(&self.store.stored(job.0)?, &hosts);
-        self.pods.unit(&key).work.iter_mut().for_each(|it| it.hosts = Arc::clone(&hosts));
+        if let Some(it) = &mut self.pods.unit(&key).work {
+            it.hosts = Arc::clone(&hosts);
+        }
         self.engine.finish(now, job, Outcome::Requeued);
         self.engine.revise(now, &revised).expect("its resources are the same");
         Ok(true)

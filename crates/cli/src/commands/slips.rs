@@ -1,0 +1,49 @@
+//! Likely mistakes in a submission. Each is only a warning, since a node may have other files.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use apportion_api::NewJob;
+use rustix::fs::{Access, access};
+
+use crate::script::is_on_path;
+
+/// Of a command after `--`.
+pub(super) fn of_program(program: &OsStr) -> Option<String> {
+    let (path, bytes) = (Path::new(program), program.as_bytes());
+    let is_looked_up = !bytes.contains(&b'/');
+    if is_looked_up && is_on_path(path) {
+        None
+    } else if path.is_file() && (is_looked_up || access(path, Access::EXEC_OK).is_err()) {
+        Some(format!(
+            "after `--`, {} must be a program; to run it as a script, leave `--` out",
+            path.display()
+        ))
+    } else {
+        (!path.exists() && bytes.contains(&b' ')).then(|| {
+            "a command is not read by a shell; for that, write `-- sh -c '...'`".to_owned()
+        })
+    }
+}
+
+pub(super) fn of_script(arguments: &[OsString]) -> Option<String> {
+    let is_ours = |it: &OsString| it == "--array" || it.as_bytes().starts_with(b"--array=");
+    arguments.iter().any(is_ours).then(|| {
+        "--array follows the script, and so is the script's own; for an array, put it first"
+            .to_owned()
+    })
+}
+
+pub(super) fn of_output(job: &NewJob) -> Option<String> {
+    let folder = Path::new(OsStr::from_bytes(job.output.as_ref()?)).parent()?;
+    let is_pattern = folder.as_os_str().as_bytes().contains(&b'%');
+    let is_missing =
+        !is_pattern && !Path::new(OsStr::from_bytes(&job.command.directory)).join(folder).is_dir();
+    is_missing.then(|| {
+        format!(
+            "there is no folder {} for the output; make it, or the job will fail",
+            folder.display()
+        )
+    })
+}

@@ -1,0 +1,3 @@
+<configuration>
+  <property><name>yarn.resourcemanager.scheduler.monitor.enable</name><value>true</value></property>
+</configuration>

@@ -1,0 +1,105 @@
+//! Input past each limit of docs/bounds.md is refused in words, by processes with little memory and
+//! CPU time. The limits on the API's connections and rates are tested with it.
+
+use std::process::Command;
+
+use crate::site::{Ran, Site, run};
+
+/// Ends a process that works long or takes much, as one would that read all before it refused.
+fn capped(site: &Site, script: &str) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("ulimit -d 1500000; ulimit -t 60; PATH=$PWD:$PATH; {script}")]);
+    shell.current_dir(&site.work).env("APPORTION_DIR", &site.state);
+    shell
+}
+
+fn site() -> Site {
+    let site = Site::new();
+    std::os::unix::fs::symlink(&site.binary, site.work.join("apportion")).unwrap();
+    site
+}
+
+fn many(count: usize, each: impl Fn(usize) -> String) -> String {
+    (0..count).map(each).collect()
+}
+
+#[test]
+fn of_files() {
+    let site = site();
+    let (check, import, simulate) = ("policy check --cpus 1", "import", "simulate");
+    let nested = |open: &str, close: &str| open.repeat(100_000) + &close.repeat(100_000);
+    for (verb, text, cause) in [
+        (check, " ".repeat(17 << 20), "16MiB"),
+        (check, format!("a = {}", nested("[", "]")), "recurs"),
+        (check, format!("[queue.{}]", "q".repeat(129)), "128"),
+        (check, format!("[queue.'{}q']", "q/".repeat(32)), "32"),
+        (check, many(10_001, |it| format!("[queue.q{it}]\n")), "10000"),
+        (check, format!("[resources]\n{}", many(33, |it| format!("r{it} = 1\n"))), "32"),
+        (check, "reclaim.after = '40000d'".to_owned(), "100 years"),
+        (simulate, "[[nodes]]\ncount = 100001\ncpu = 1".to_owned(), "100000"),
+        (
+            simulate,
+            "[[nodes]]\ncpu = 1\n[[jobs]]\nuser = 'bob'\nruntime = '1s'\ncount = 20000001"
+                .to_owned(),
+            "20000000",
+        ),
+        (simulate, format!("user,submit,runtime,cpus\n{}", "x".repeat(2 << 20)), "1MiB"),
+        (import, " ".repeat(17 << 20), "16MiB"),
+        (import, format!("<allocations>{}</allocations>", nested("<queue>", "</queue>")), "64"),
+        (import, "<!DOCTYPE a [<!ENTITY b 'c'>]><allocations/>".to_owned(), "entit"),
+        (import, format!("{{\"infos\": {}}}", nested("[", "]")), "deep"),
+        (
+            import,
+            format!(
+                "PRIORITY_HALFLIFE = $(A40)\nA0 = 1\n{}",
+                many(40, |it| format!("A{} = $(A{it})$(A{it})\n", it + 1))
+            ),
+            "MiB",
+        ),
+        (import, "PRIORITY_HALFLIFE = $(A)\nA = $(B)\nB = $(A)".to_owned(), "form a loop"),
+    ] {
+        site.write("input", text);
+        let Ran { code, stderr, .. } = run(&mut capped(&site, &format!("apportion {verb} input")));
+        assert!(
+            code == 1 && stderr.contains(cause) && stderr.len() < 5000,
+            "{verb}, {cause}: {code} {stderr:.500}"
+        );
+    }
+    for verb in [check, import, simulate] {
+        assert_eq!(run(&mut capped(&site, &format!("apportion {verb} /dev/zero"))).code, 1);
+    }
+}
+
+#[test]
+fn of_jobs() {
+    let mut site = site();
+    site.start_as("up", capped(&site, "exec apportion up --cpus 1"));
+    site.await_server();
+    site.run("slurm install .").ok();
+    site.write("large.sh", "#".repeat(9 << 20));
+    site.write("ranges", many(10_001, |it| format!(",{}", it * 2)));
+    let first = site.submit("--hold --array 1-2", "true");
+    for (line, cause) in [
+        ("apportion submit large.sh", "8MiB"),
+        ("apportion submit --array 0-10000000 -- true", "10000000 tasks"),
+        ("apportion submit --array $(cut -c2- ranges) -- true", "10000 ranges"),
+        ("apportion submit --after $(cut -c2- ranges) -- true", "10000 others"),
+        ("apportion submit --output $(printf %05000d 0) -- true", "4096 bytes"),
+        ("apportion submit --name $(printf %0129d 0) -- true", "128"),
+        ("apportion submit --constraint $(seq -f l%g -s, 65) -- true", "64"),
+        ("sbatch --comment $(printf %05000d 0) --wrap true", "4KiB"),
+        ("sbatch --exclude 'n[0-20000]' --wrap true", "20000 nodes"),
+        ("sbatch --exclude 'n[0-99999]x[0-99999]' --wrap true", "Invalid --exclude"),
+        (
+            &format!("sbatch -a 1-2 -d aftercorr{} --wrap true", format!(":{first}").repeat(17)),
+            "at most 16",
+        ),
+        ("apportion agent --name other --cpus 1000001", "1000000"),
+    ] {
+        run(&mut capped(&site, line)).refused(cause);
+    }
+    // Each folder would have had a copy of the name.
+    let line = "PATH=$PATH$(printf %0100000d 0 | tr 0 :) apportion run -- $(printf %0100000d 0)";
+    assert_eq!(run(&mut capped(&site, line)).code, 127);
+    assert_eq!(site.run("run -- echo well").ok(), "well\n");
+}
