@@ -92,7 +92,7 @@ impl Agent {
         Ok(Self { node, keeper, checks, _lock: lock })
     }
 
-    /// Returns only if the server refuses the node for good, or no keeper can be started.
+    /// Returns once its keeper has evacuated. Fails if the server refuses the node for good, or no keeper can be started.
     pub async fn run(self, upstream: Upstream) -> anyhow::Result<()> {
         let Self { node, keeper, checks, _lock } = self;
         let watch = checks.start(node.name.clone()).await;

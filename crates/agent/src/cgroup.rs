@@ -107,10 +107,18 @@ impl Hierarchy {
         if folder.ends_with(DAEMONS) {
             folder.pop();
         }
-        let alone = read(&folder, "cgroup.procs").trim() == std::process::id().to_string();
-        if alone && read(&folder, "cgroup.controllers").contains("memory") {
+        // `up --detach` is still waiting for us.
+        let program = |pid: &str| fs::read_link(format!("/proc/{pid}/exe")).ok();
+        let [own, parent] =
+            [std::process::id(), std::os::unix::process::parent_id()].map(|it| it.to_string());
+        let is_ours = |pid: &str| pid == own || (pid == parent && program(pid) == program(&own));
+        let members = read(&folder, "cgroup.procs");
+        let is_alone = !members.is_empty() && members.lines().all(is_ours);
+        if is_alone && read(&folder, "cgroup.controllers").contains("memory") {
             let daemons = folder.join(DAEMONS);
-            let _ = make(&daemons).and_then(|()| write(&daemons, "cgroup.procs", 0));
+            let _ = make(&daemons).and_then(|()| {
+                members.lines().try_for_each(|pid| write(&daemons, "cgroup.procs", pid))
+            });
         }
         // This is refused while others' processes share our cgroup, as a login shell's does. The
         // CPU controller alone would be let in, but would bar processes from the children.

@@ -8,8 +8,8 @@ use anyhow::bail;
 use apportion_api::frame::Link;
 use apportion_api::keeper::{FromKeeper, Inventory, Notice, ToKeeper};
 use apportion_api::node::{
-    Answer, Arrival, BEAT_PERIOD, Beat, FromAgent, LONGEST_SILENCE, NodeInfo, Question, Refusal,
-    ToAgent,
+    Answer, Arrival, BEAT_PERIOD, Beat, Condition, FromAgent, LONGEST_SILENCE, NodeInfo, Question,
+    Refusal, ToAgent,
 };
 use apportion_api::{Hello, Role};
 use apportion_trust::gateway::Route;
@@ -70,11 +70,21 @@ pub(crate) struct Contact {
     server: Server,
     /// The last word on the connection, which is not repeated.
     said: String,
+    /// Its keeper has been told to stop every job, and the agent goes when that does.
+    is_closing: bool,
 }
 
 impl Contact {
     pub(crate) fn new(node: NodeInfo, keeper: KeeperLink, watch: Watch, server: Server) -> Self {
-        Self { node, keeper, watch, server, said: String::new() }
+        Self { node, keeper, watch, server, said: String::new(), is_closing: false }
+    }
+
+    fn condition(&mut self) -> Condition {
+        let mut condition = self.watch.condition.borrow_and_update().clone();
+        if self.is_closing {
+            condition.unhealthy = Some("it is being stopped".to_owned());
+        }
+        condition
     }
 
     fn say(&mut self, news: String) {
@@ -109,6 +119,7 @@ impl Contact {
                             }
                             bail!("the server refused this node: {refusal}");
                         }
+                        Err(_) if self.is_closing => return Ok(()),
                         Err(error) if error.kind() == ErrorKind::InvalidData => {
                             self.say(format!("not let in: {error}; the server's log says why"));
                         }
@@ -165,7 +176,7 @@ impl Contact {
         if let Server::Remote(membership) = &self.server {
             info.certificate_expires_ms = Some(membership.identity.certificate.expires_ms);
         }
-        let condition = self.watch.condition.borrow_and_update().clone();
+        let condition = self.condition();
         let arrival = Arrival {
             info,
             journal: inventory.journal,
@@ -188,13 +199,17 @@ impl Contact {
                     if matches!(&message, FromKeeper::Notice(Notice::Ended(_, exit)) if exit.had_gpus) {
                         // The server must hear of anything left on them before it gives them away.
                         self.watch.look_at_gpus().await;
-                        server.queue(&FromAgent::Condition(self.watch.condition.borrow_and_update().clone()))?;
+                        server.queue(&FromAgent::Condition(self.condition()))?;
+                    }
+                    if matches!(message, FromKeeper::Evacuating) {
+                        self.is_closing = true;
+                        server.queue(&FromAgent::Condition(self.condition()))?;
                     }
                     relay::pass_up(message).iter().try_for_each(|it| server.queue(it))?;
                 }
                 Some(answer) = answered.recv() => server.queue(&answer)?,
                 Ok(()) = self.watch.condition.changed() => {
-                    server.queue(&FromAgent::Condition(self.watch.condition.borrow_and_update().clone()))?;
+                    server.queue(&FromAgent::Condition(self.condition()))?;
                 }
                 _ = beats.tick() => {
                     silence += BEAT_PERIOD;

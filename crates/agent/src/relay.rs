@@ -86,7 +86,7 @@ pub fn pass_up(message: FromKeeper) -> Option<FromAgent> {
         FromKeeper::Consumption(ticket, it) => {
             Some(FromAgent::Answer { ticket, result: Ok(Answer::Consumption(it)) })
         }
-        FromKeeper::Inventory(_) => None,
+        FromKeeper::Inventory(_) | FromKeeper::Evacuating => None,
     }
 }
 

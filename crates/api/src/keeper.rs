@@ -54,6 +54,8 @@ pub enum FromKeeper {
     Step(u64, Result<StepAnswer, String>),
     /// What an attempt uses, if it runs here.
     Consumption(u64, Option<Consumption>),
+    /// It is stopping every job, and will launch no more.
+    Evacuating,
 }
 
 /// What a node's own administrator has chosen for its jobs.

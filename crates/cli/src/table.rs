@@ -12,7 +12,7 @@ use textwrap::WordSplitter;
 /// Between columns.
 const GAP: usize = 2;
 /// With less room than this, the last column starts a line of its own.
-const NARROWEST_PROSE: usize = 24;
+const NARROWEST_PROSE: usize = 16;
 
 pub(crate) fn stdout() -> impl Write {
     BufWriter::with_capacity(64 << 10, io::stdout().lock())

@@ -30,6 +30,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::journal::Journal;
 use self::linux::Linux;
+pub use self::spawn::bequeath_no_descriptors;
 use self::state::Keeper;
 use self::steps::MOST_STEPS_PER_USER;
 use crate::machine::{self, uptime_ms};
@@ -38,10 +39,11 @@ use crate::machine::{self, uptime_ms};
 const IGNORED_SIGNALS: [i32; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
 /// Has a keeper stop its jobs, to wait again, as before its machine is turned off.
 pub const EVACUATE: Signal = Signal::POWER;
-const EVACUATION_GRACE_MS: u64 = 30_000;
+/// How long they then have.
+pub const EVACUATION_GRACE_MS: u64 = 30_000;
 /// Marks a job's processes with their keeper's folder.
-const KEEPER_VARIABLE: &str = "APPORTION_KEEPER";
-/// How long a new keeper waits for the agent that started it.
+pub const KEEPER_VARIABLE: &str = "APPORTION_KEEPER";
+/// How long a new keeper waits for the agent that started it, and one that has evacuated for the server.
 const PATIENCE_MS: u64 = 5000;
 /// How long one that has only some last output to hand over waits for the next.
 const STEP_PATIENCE_MS: u64 = 60_000;
@@ -72,7 +74,7 @@ async fn serve(folder: &Path, mut keeper: Keeper<Linux>) -> anyhow::Result<()> {
     let mut stay_until_ms = uptime_ms() + PATIENCE_MS;
     let mut outbox = Vec::new();
     loop {
-        let now_ms = uptime_ms();
+        let (now_ms, was_busy) = (uptime_ms(), !keeper.is_idle());
         let mut next_ms = keeper.tend(now_ms);
         let tidying = keeper.kernel.cgroups.as_mut().and_then(|pool| pool.tend(now_ms));
         next_ms = next_ms.min(tidying.unwrap_or(u64::MAX));
@@ -80,8 +82,12 @@ async fn serve(folder: &Path, mut keeper: Keeper<Linux>) -> anyhow::Result<()> {
         for message in outbox.drain(..).filter(|_| is_greeted) {
             agent.take_if(|link| link.queue(&message).is_err());
         }
-        if agent.is_none() && keeper.is_idle() {
-            if now_ms >= stay_until_ms {
+        if keeper.is_evacuating && was_busy {
+            stay_until_ms = now_ms + PATIENCE_MS;
+        }
+        if (agent.is_none() || keeper.is_evacuating) && keeper.is_idle() {
+            let is_done = keeper.is_evacuating && (agent.is_none() || !keeper.has_exits());
+            if is_done || now_ms >= stay_until_ms {
                 return Ok(keeper.sync()?);
             }
             next_ms = next_ms.min(stay_until_ms);
@@ -102,8 +108,9 @@ async fn serve(folder: &Path, mut keeper: Keeper<Linux>) -> anyhow::Result<()> {
             },
             _ = children.recv() => keeper.reap(uptime_ms()),
             _ = evacuations.recv() => {
+                // Before the exits, or the server would start those jobs here again.
+                outbox.push(FromKeeper::Evacuating);
                 keeper.evacuate(EVACUATION_GRACE_MS, uptime_ms());
-                stay_until_ms = 0;
             }
             replies = poll_fn(|context| keeper.kernel.steps.poll(context)) => {
                 outbox.extend(replies.into_iter().map(|(ticket, it)| FromKeeper::Step(ticket, it)));

@@ -145,6 +145,12 @@ pub(super) fn close_descriptors(kept: Option<u32>) {
     }
 }
 
+/// Keeps all but the standard three from the programs that this process starts, on Linux 5.11 or later.
+pub fn bequeath_no_descriptors() {
+    // SAFETY: with this flag nothing is closed, so every owner keeps its descriptor.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
 /// Does `work` in a child that has no descriptors but the standard three and `kept`, which may
 /// first change those three.
 pub(super) fn in_child(

@@ -46,6 +46,7 @@ pub(super) struct Keeper<K> {
     /// Launches that the node was too short of something for, and when to try again.
     postponed: BTreeMap<AttemptId, (u64, Pending)>,
     is_set_up: bool,
+    pub(super) is_evacuating: bool,
     sync_at_ms: Option<u64>,
     notices: Vec<Notice>,
 }
@@ -65,6 +66,7 @@ impl<K: Kernel> Keeper<K> {
             ended: BTreeMap::new(),
             postponed: BTreeMap::new(),
             is_set_up: false,
+            is_evacuating: false,
             sync_at_ms: None,
             notices: Vec::new(),
         };
@@ -91,6 +93,11 @@ impl<K: Kernel> Keeper<K> {
 
     pub(super) fn is_idle(&self) -> bool {
         self.running.is_empty() && self.vacating.values().all(|it| it.2.is_none())
+    }
+
+    /// Whether there is an exit that the server does not yet have on its disk.
+    pub(super) fn has_exits(&self) -> bool {
+        !self.ended.is_empty()
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {
@@ -194,10 +201,10 @@ impl<K: Kernel> Keeper<K> {
         }
     }
 
-    /// Stops every job, to wait again. The server orders postponed launches again too.
+    /// Stops every job, to wait again, and any that it is sent from now on.
     pub(super) fn evacuate(&mut self, grace_ms: u64, now_ms: u64) {
-        self.postponed.clear();
-        for id in Vec::from_iter(self.running.keys().copied()) {
+        self.is_evacuating = true;
+        for id in Vec::from_iter(self.running.keys().chain(self.postponed.keys()).copied()) {
             self.stop(id, StopCause::Requeued, grace_ms, now_ms);
         }
     }
@@ -220,6 +227,9 @@ impl<K: Kernel> Keeper<K> {
     /// The record goes first, so that a successor knows of every attempt that may have run.
     fn launch(&mut self, pending: Pending, now_ms: u64) {
         let launch = &pending.launch;
+        if self.is_evacuating {
+            return self.give_up(launch, Status::Unknown, Some(StopCause::Requeued), now_ms);
+        }
         if self.lease_end_ms().is_some_and(|end| end <= now_ms) {
             let status = Status::NotLaunched(Obstacle::Node, "its lease has ended".to_owned());
             return self.give_up(launch, status, None, now_ms);

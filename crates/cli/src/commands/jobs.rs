@@ -88,7 +88,7 @@ fn print_indexes(connection: &mut Connection, filter: &JobFilter) -> Result<()> 
     })?;
     anyhow::ensure!(
         !indexes.is_empty(),
-        "no task of an array is such; --state or --all chooses others"
+        "it has no tasks in those states; choose others with --state or --all"
     );
     Ok(writeln!(
         std::io::stdout(),

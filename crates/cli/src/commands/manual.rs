@@ -12,7 +12,11 @@ use crate::Cli;
 pub(crate) fn completions(shell: Shell) -> Result<()> {
     // The library panics if it cannot write.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "apportion", &mut script);
+    let all = Cli::command();
+    // It would offer the hidden ones too.
+    let shown = all.get_subcommands().filter(|it| !it.is_hide_set());
+    let mut command = clap::Command::new("apportion").args(all.get_arguments()).subcommands(shown);
+    clap_complete::generate(shell, &mut command, "apportion", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }
 

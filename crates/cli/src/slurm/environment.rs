@@ -54,6 +54,9 @@ impl Environment {
     /// As much of this process's as `--export` says.
     pub(super) fn exported(options: &Options) -> Result<Self> {
         let items = export_items(options);
+        let is_open = |item: &&str| shlex::split(item).is_none();
+        let is_doubtful = items.last().is_some_and(|it| it.contains(',') && is_open(it));
+        anyhow::ensure!(!is_doubtful, "a quote in --export is not closed");
         let is_all = items.iter().any(|it| it.eq_ignore_ascii_case("all"));
         let wants_login = options.has("get-user-env") || (!is_all && options.command == "sbatch");
         let mut environment =

@@ -126,7 +126,9 @@ impl Options {
             }
             match name.strip_suffix('?') {
                 None => weaker.add(name, value, Some(variable)),
-                Some(flag) if is_on(&value) => weaker.add(flag, String::new(), Some(variable)),
+                Some(flag) if is_on(&value) || value == flag => {
+                    weaker.add(flag, String::new(), Some(variable))
+                }
                 Some(_) => {}
             }
         }

@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use crate::site::{Ran, Site, run};
+use crate::site::{Ran, Site, UNTIL_GO, run};
 
 /// Ends a process that works long or takes much, as one would that read all before it refused.
 fn capped(site: &Site, script: &str) -> Command {
@@ -27,6 +27,7 @@ fn many(count: usize, each: impl Fn(usize) -> String) -> String {
 fn of_files() {
     let site = site();
     let (check, import, simulate) = ("policy check --cpus 1", "import", "simulate");
+    let mut faults = Vec::new();
     let nested = |open: &str, close: &str| open.repeat(100_000) + &close.repeat(100_000);
     for (verb, text, cause) in [
         (check, " ".repeat(17 << 20), "16MiB"),
@@ -56,15 +57,31 @@ fn of_files() {
             ),
             "MiB",
         ),
+        (
+            import,
+            format!("<allocations {}/>", many(65, |it| format!("a{it}='' "))),
+            "64 attributes",
+        ),
+        (import, format!("<allocations>{}</allocations>", "<a/>".repeat(1_000_001)), "1000000"),
+        (
+            import,
+            format!(
+                "<allocations><queuePlacementPolicy>{}</queuePlacementPolicy></allocations>",
+                "<rule name='user'/>".repeat(1001)
+            ),
+            "1000",
+        ),
+        (import, many(1001, |it| format!("PartitionName=p{it} Nodes=ALL\n")), "1000"),
+        (import, format!("Cluster - 'lab':QOS='{}q'", many(256, |it| format!("q{it},"))), "256"),
+        (import, "FSDEPTH 7\n".repeat(500_001), "500000"),
         (import, "PRIORITY_HALFLIFE = $(A)\nA = $(B)\nB = $(A)".to_owned(), "form a loop"),
     ] {
         site.write("input", text);
         let Ran { code, stderr, .. } = run(&mut capped(&site, &format!("apportion {verb} input")));
-        assert!(
-            code == 1 && stderr.contains(cause) && stderr.len() < 5000,
-            "{verb}, {cause}: {code} {stderr:.500}"
-        );
+        let is_refused = code == 1 && stderr.contains(cause) && stderr.len() < 5000;
+        faults.extend((!is_refused).then(|| format!("{verb}, {cause}: {code} {stderr:.200}")));
     }
+    assert!(faults.is_empty(), "{faults:?}");
     for verb in [check, import, simulate] {
         assert_eq!(run(&mut capped(&site, &format!("apportion {verb} /dev/zero"))).code, 1);
     }
@@ -94,10 +111,18 @@ fn of_jobs() {
             &format!("sbatch -a 1-2 -d aftercorr{} --wrap true", format!(":{first}").repeat(17)),
             "at most 16",
         ),
+        ("srun -Q --overcommit -n 1001 true", "1000"),
         ("apportion agent --name other --cpus 1000001", "1000000"),
     ] {
         run(&mut capped(&site, line)).refused(cause);
     }
+    let started = site.submit("--array 1-2", UNTIL_GO);
+    site.await_state(started + 1, "running");
+    let line = format!(
+        "for n in $(seq 101); do apportion update {started} --priority $n >/dev/null || exit; done"
+    );
+    run(&mut capped(&site, &line)).refused("at most 100 times");
+    site.run(&format!("cancel {started}")).ok();
     // Each folder would have had a copy of the name.
     let line = "PATH=$PATH$(printf %0100000d 0 | tr 0 :) apportion run -- $(printf %0100000d 0)";
     assert_eq!(run(&mut capped(&site, line)).code, 127);

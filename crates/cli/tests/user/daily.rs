@@ -10,6 +10,9 @@ fn down_stops_the_server_and_its_jobs_which_run_again_at_the_next_start() {
     let site = Site::new();
     site.run("up --detach --cpus 0").refused("needs some CPUs");
     site.run("up --detach --cpus 2").ok();
+    let within = site.run(&format!("run -- {} down", site.binary.display()));
+    assert!(within.code == 1 && within.stdout.contains("would be run again"), "{within:?}");
+    site.run("up --detach --policy -").refused("no standard input");
     site.run("up --detach").refused("a server is already running");
     // Its exit code must not pass for success.
     let job = site.submit("", &format!("trap 'exit 0' TERM; echo $$ > pid; {UNTIL_GO}"));
@@ -19,7 +22,7 @@ fn down_stops_the_server_and_its_jobs_which_run_again_at_the_next_start() {
     site.run("jobs").refused("no server is running");
     assert!(site.run("down").stderr.contains("nothing of yours was running"));
 
-    site.run("up -d").ok();
+    assert!(site.run("up -d").stderr.contains("as before: --cpus"));
     eventually("it started again", || site.job(job)["attempts"] == 2);
     let (others, held) =
         (site.submit("--as jane --hold", "true"), site.submit("--hold --array 1-3", "true"));
@@ -30,11 +33,30 @@ fn down_stops_the_server_and_its_jobs_which_run_again_at_the_next_start() {
 }
 
 #[test]
+fn a_node_that_is_taken_down_hands_its_jobs_to_the_others() {
+    let mut site = Site::server("");
+    site.join("one", "--cpus 2");
+    let alone = site.submit("", UNTIL_GO);
+    site.await_state(alone, "running");
+    site.join("two", "--cpus 2");
+    let wide = site.submit("--nodes 2", UNTIL_GO);
+    site.await_state(wide, "running");
+    site.run_on("one", "down").ok();
+    eventually("one job moved", || site.job(alone)["nodes"][0] == "two");
+    site.await_state(wide, "pending");
+    assert!(site.job(alone)["attempts"] == 2 && site.job(wide)["attempts"] == 1);
+}
+
+#[test]
 fn a_daemon_keeps_its_options_until_it_is_told_to_forget() {
     let mut site = Site::up("--cpus 3 --gpus 2 --label ssd --web off", "");
-    for (options, cpus, gpus) in
-        [("", 3, 2), ("--cpus 5", 5, 2), ("--forget --cpus 4", 4, 0), ("", 4, 0)]
-    {
+    for (options, cpus, gpus) in [
+        ("", 3, 2),
+        ("--cpus 5", 5, 2),
+        ("--forget label,cpus --cpus 6", 6, 2),
+        ("--forget --cpus 4", 4, 0),
+        ("", 4, 0),
+    ] {
         site.stop("up", Signal::SIGTERM);
         site.start(&format!("up {options}"));
         site.await_server();
@@ -60,6 +82,7 @@ fn a_beginners_mistakes_get_advice() {
         ("run -- 'echo a; echo b'", "sh -c"),
         ("submit sweep.sh --array 1-5", "put it first"),
         ("submit --output logs/%j.out sweep.sh", "there is no folder logs"),
+        ("run -- sh -c 'echo a >/dev/stderr'", "write `>&2`"),
         ("logs 1", "job 1 has no output; it is failed: cannot run sweep.sh"),
         ("jobs 1", "job 1 has ended: failed"),
     ] {

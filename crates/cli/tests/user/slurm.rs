@@ -229,6 +229,7 @@ fn a_job_gets_what_slurms_manual_says() {
     };
     assert_eq!(printed("--export \"ALL,L='a,b',SLURM_X=1\"", "echo $L $SLURM_X"), "'a,b' 1\n");
     assert_eq!(printed("-n2", "srun -En1 printenv SLURM_NTASKS"), "2\n");
+    slurm(&site, "sbatch --export \"A=it's,B=1\" --wrap true").refused("not closed");
     site.write("job.sh", "#!/bin/sh\n#SBATCH --mem-per-cpu=1G\n  #SBATCH --hold\n#PBS -l ncpus=2\necho $SLURM_MEM_PER_NODE$SLURM_MEM_PER_CPU");
     let ran = slurm(&site, "sbatch -QW -o out -e none --mem 2G job.sh && cat out");
     assert!(ran.stderr.contains("line 3: as in Slurm, an indented") && ran.stderr.contains("#PBS"));

@@ -153,7 +153,7 @@ async fn enrol(own: &Path, name: String, servers: &[String], token: &Token) -> R
     let identity = Identity::enrol(name, servers.to_vec(), token).await?;
     identity.save(own).with_context(|| format!("cannot write in {}", own.display()))?;
     say(&format!(
-        "joined as {}; from now on, `apportion agent` starts it with these options",
+        "joined as {}; from now on, `apportion agent` starts it with these options, but for any --allow-root",
         identity.name
     ));
     Ok(())
@@ -185,7 +185,7 @@ pub(crate) fn agent(dir: Option<PathBuf>, arguments: &AgentAlone) -> Result<()> 
     let name = arguments.name.clone().or_else(|| only_name(&state));
     let options = arguments.memory.recall(&arguments.node, &own_path(&state, name.as_deref()))?;
     let mut survey = options.offer.survey()?;
-    options.surroundings.scratch()?;
+    options.surroundings.check()?;
     if token.is_some() && !state.exists() {
         folder::prepare(&state, folder_mode(true))
             .with_context(|| format!("cannot keep state in {}", state.display()))?;

@@ -12,9 +12,10 @@ use anyhow::{Context, Result, bail, ensure};
 use apportion_agent::{keeper, machine};
 use apportion_api::folder;
 use itertools::Itertools;
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Signal, getpid, kill_process};
 
 use super::{folder_mode, state_folder};
+use crate::connection::Connection;
 use crate::table::say;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
@@ -33,6 +34,7 @@ pub(super) fn detach(state: &Path) -> Result<()> {
     command.args(std::env::args_os().skip(1).filter(|it| it != "--detach" && it != "-d"));
     // A terminal that closes hangs up only on the groups that its shell knows of.
     command.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+    keeper::bequeath_no_descriptors();
     let mut server = command.spawn().context("cannot start the server")?;
     let id = server.id();
     let is_serving = || {
@@ -44,10 +46,17 @@ pub(super) fn detach(state: &Path) -> Result<()> {
         if server.try_wait()?.is_some() {
             let mut text = String::new();
             said.read_to_string(&mut text)?;
-            bail!("{}", text.rsplit_once("error: ").map_or(&*text, |it| it.1).trim_end());
+            let (before, error) = text.split_once("error: ").unwrap_or(("", &text));
+            before.lines().for_each(say);
+            bail!("{}", error.trim_end());
         }
         std::thread::sleep(LOOK_AGAIN);
     }
+    // It has said all that it has to by the time that it answers.
+    Connection::open(Some(state))?.labels()?;
+    let mut text = String::new();
+    said.read_to_string(&mut text)?;
+    text.lines().filter(|it| !it.starts_with("in another terminal")).for_each(say);
     say(&format!(
         "serving in the background, with a log in {}; `apportion down` stops it",
         path.display()
@@ -55,15 +64,21 @@ pub(super) fn detach(state: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The daemons go first, so that nothing is launched in place of what is stopped.
+/// The jobs go first, so that their server hears of it and can run them elsewhere.
 pub(crate) fn down(dir: Option<PathBuf>) -> Result<()> {
     let state = state_folder(dir)?;
     let within = std::fs::read_dir(&state).into_iter().flatten().flatten().map(|it| it.path());
-    let within = within.filter(|it| it.is_dir()).collect_vec();
-    let locks = |name| within.iter().map(move |it| it.join(name));
-    let daemons = locks(folder::AGENT_LOCK).chain([state.join(folder::SERVER_LOCK)]);
-    let stopped =
-        stop(daemons, Signal::TERM)? + stop(locks(folder::KEEPER_LOCK), keeper::EVACUATE)?;
+    let agents = within.filter(|it| it.join(folder::AGENT_LOCK).exists()).collect_vec();
+    ensure!(
+        std::env::var_os(keeper::KEEPER_VARIABLE).is_none_or(|own| !agents.contains(&own.into())),
+        "a job that stopped its own node would be run again; use `apportion wait ID && apportion down`"
+    );
+    let locks = |name| agents.iter().map(move |it| it.join(name));
+    // An agent that started now would take the jobs up again.
+    let _absent: Vec<_> = locks(folder::AGENT_LOCK).map(|it| folder::lock(&it)).try_collect()?;
+    let mut stopped = stop(locks(folder::KEEPER_LOCK), keeper::EVACUATE)?;
+    stopped +=
+        stop(locks(folder::AGENT_LOCK).chain([state.join(folder::SERVER_LOCK)]), Signal::TERM)?;
     say(&match stopped {
         0 => format!("nothing of yours was running in {}", state.display()),
         _ => "stopped; any jobs that ran on this machine wait again".to_owned(),
@@ -78,13 +93,13 @@ fn stop(locks: impl Iterator<Item = PathBuf>, signal: Signal) -> Result<usize> {
     };
     let mut held = Vec::new();
     for lock in locks {
-        held.extend(holder(&lock)?.map(|pid| (lock, pid)));
+        held.extend(holder(&lock)?.filter(|&pid| pid != getpid()).map(|pid| (lock, pid)));
     }
     for pid in held.iter().map(|it| it.1).unique() {
         // It may have gone by itself.
         let _ = kill_process(pid, signal);
     }
-    let start = Instant::now();
+    let (start, mut has_said) = (Instant::now(), false);
     for (lock, pid) in &held {
         while holder(lock)? == Some(*pid) {
             ensure!(
@@ -92,6 +107,12 @@ fn stop(locks: impl Iterator<Item = PathBuf>, signal: Signal) -> Result<usize> {
                 "process {} has not stopped; does a file system hang?",
                 pid.as_raw_pid()
             );
+            if start.elapsed() > Duration::from_secs(1) && !std::mem::replace(&mut has_said, true) {
+                say(&format!(
+                    "waiting; jobs have {} s before they are killed",
+                    keeper::EVACUATION_GRACE_MS / 1000
+                ));
+            }
             std::thread::sleep(LOOK_AGAIN);
         }
     }

@@ -15,12 +15,12 @@ use crate::table::say;
 
 const FILE: &str = "options.json";
 
-#[derive(Clone, Copy, Debug, Default, Args)]
+#[derive(Debug, Default, Args)]
 #[command(next_help_heading = None)]
 pub(super) struct Memory {
-    /// Drop the options that earlier starts gave, which otherwise still hold
-    #[arg(long)]
-    forget: bool,
+    /// Drop these options of earlier starts, or all, which otherwise still hold
+    #[arg(long, value_name = "OPTION", num_args = 0..=1, value_delimiter = ',')]
+    forget: Option<Vec<String>>,
 }
 
 fn is_stated(value: &Value) -> bool {
@@ -47,16 +47,24 @@ fn read(folder: &Path) -> Result<Map<String, Value>> {
 impl Memory {
     /// Those that are stated, and for the rest those that are kept in the folder.
     pub(super) fn recall<T: Serialize + DeserializeOwned>(
-        self,
+        &self,
         stated: &T,
         folder: &Path,
     ) -> Result<T> {
-        let (mut all, mut kept) =
-            (fields(stated)?, if self.forget { Map::new() } else { read(folder)? });
-        kept.retain(|name, _| all.get(name).is_some_and(|it| !is_stated(it)));
+        let forgets_all = self.forget.as_ref().is_some_and(Vec::is_empty);
+        let mut all = fields(stated)?;
+        let former =
+            read(folder).or_else(|error| if forgets_all { Ok(Map::new()) } else { Err(error) })?;
+        let unstated =
+            former.into_iter().filter(|(name, _)| all.get(name).is_some_and(|it| !is_stated(it)));
+        let (dropped, kept): (Map<_, _>, Map<_, _>) = unstated
+            .partition(|(name, _)| forgets_all || self.forget.iter().flatten().contains(name));
+        let names = |options: &Map<_, _>| options.keys().map(|it| format!("--{it}")).join(", ");
+        if !dropped.is_empty() {
+            say(&format!("forgetting {}", names(&dropped)));
+        }
         if !kept.is_empty() {
-            let names = kept.keys().map(|it| format!("--{it}")).join(", ");
-            say(&format!("as before: {names}; --forget drops them"));
+            say(&format!("as before: {}; --forget drops them", names(&kept)));
         }
         all.extend(kept);
         serde_json::from_value(all.into())

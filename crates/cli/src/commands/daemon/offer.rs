@@ -73,6 +73,14 @@ pub(crate) struct Surroundings {
 }
 
 impl Surroundings {
+    /// What an earlier start named may have gone since.
+    pub(super) fn check(&self) -> Result<()> {
+        for hook in [&self.before_job, &self.after_job, &self.health_check].into_iter().flatten() {
+            program(&hook.to_string_lossy()).map_err(|it| anyhow!("{}: {it}", hook.display()))?;
+        }
+        self.scratch().map(drop)
+    }
+
     pub(super) fn scratch(&self) -> Result<PathBuf> {
         let scratch = std::path::absolute(self.scratch.clone().unwrap_or_else(std::env::temp_dir))?;
         ensure!(

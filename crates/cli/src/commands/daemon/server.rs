@@ -243,10 +243,13 @@ pub(crate) async fn serve_machine(
 pub(crate) fn up(dir: Option<PathBuf>, mut arguments: Up, orders: Orders) -> Result<()> {
     let (named, folder) = (dir.is_some(), state_folder(dir)?);
     if arguments.detach {
+        let reads_input = arguments.server.policy.as_ref().is_some_and(|it| it == "-");
+        ensure!(!reads_input, "in the background there is no standard input; give --policy a file");
         return background::detach(&folder);
     }
     start_log();
     arguments.node = arguments.server.memory.recall(&arguments.node, &own_path(&folder, None))?;
+    arguments.node.surroundings.check()?;
     let (arguments, survey) = (&arguments, arguments.node.offer.survey()?);
     let capacity = survey.node.capacity.clone();
     let policy = arguments.server.read_policy(&capacity, orders)?;
