@@ -26,7 +26,7 @@ def eventually(holds):
     deadline = time.monotonic() + PATIENCE_S
     while not (result := holds()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(0.2)
     return result
 
 

@@ -86,6 +86,8 @@ pub struct UsageSnapshot {
     pub members: Vec<(Vec<Step>, History)>,
     /// What groups, classes and qualities of service held.
     pub tags: Vec<(Credential, String, History)>,
+    /// When the work that evictions have lost will have been earned back.
+    pub budget_repaid: Time,
 }
 
 impl Engine {
@@ -326,6 +328,7 @@ impl Engine {
             coverage: history(&self.records.coverage, &one()).unwrap_or_default(),
             members: members.collect(),
             tags: tags.collect(),
+            budget_repaid: self.upkeep.budget.repaid,
         }
     }
 
@@ -342,6 +345,7 @@ impl Engine {
         };
         self.records =
             Records { capacity: meter(&snapshot.capacity), coverage: meter(&snapshot.coverage) };
+        self.upkeep.budget.repaid = snapshot.budget_repaid;
         for (path, history) in &snapshot.members {
             let member = self.enter(path.iter().cloned());
             self.tree[member].meter = meter(history);

@@ -126,7 +126,7 @@ pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
         }
         member
     };
-    let UsageSnapshot { at, fading, capacity, coverage, members, tags } = snapshot;
+    let UsageSnapshot { at, fading, capacity, coverage, members, tags, budget_repaid } = snapshot;
     let fading = match fading {
         Fading::Off => records::Fading::Off,
         Fading::HalfLife(half_life) => {
@@ -139,7 +139,15 @@ pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
     let members = members.into_iter().map(member).collect();
     let tags =
         tags.into_iter().map(|(kind, name, history)| (kind.to_string(), name, history)).collect();
-    records::Usage { at: at.millis(), fading, capacity, coverage, members, tags }
+    records::Usage {
+        at: at.millis(),
+        fading,
+        capacity,
+        coverage,
+        members,
+        tags,
+        budget_repaid: budget_repaid.millis(),
+    }
 }
 
 pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
@@ -154,7 +162,7 @@ pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
     let tag = |(kind, name, history): (String, _, _)| {
         Some((Credential::TAGS.into_iter().find(|it| it.word() == kind)?, name, history))
     };
-    let records::Usage { at, fading, capacity, coverage, members, tags } = usage;
+    let records::Usage { at, fading, capacity, coverage, members, tags, budget_repaid } = usage;
     let fading = match fading {
         records::Fading::Off => Fading::Off,
         records::Fading::HalfLife { ms } => Fading::HalfLife(Duration::from_millis(ms)),
@@ -164,7 +172,15 @@ pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
     };
     let (members, tags) =
         (members.into_iter().map(member).collect(), tags.into_iter().filter_map(tag).collect());
-    UsageSnapshot { at: Time::from_millis(at), fading, capacity, coverage, members, tags }
+    UsageSnapshot {
+        at: Time::from_millis(at),
+        fading,
+        capacity,
+        coverage,
+        members,
+        tags,
+        budget_repaid: Time::from_millis(budget_repaid),
+    }
 }
 
 pub(crate) fn credentials(

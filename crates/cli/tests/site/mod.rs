@@ -28,9 +28,16 @@ pub(crate) const UNTIL_GO: &str = "while [ ! -e go ] && [ -e ../work ]; do sleep
 
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
-    while !holds() {
+    loop {
+        let asked = Instant::now();
+        if holds() {
+            return;
+        }
         assert!(start.elapsed() < patience(), "it never happened that {what}");
-        std::thread::sleep(Duration::from_millis(20));
+        // A look that starts a process would otherwise take a core from what it waits for.
+        std::thread::sleep(
+            (asked.elapsed() * 4).clamp(Duration::from_millis(20), Duration::from_millis(250)),
+        );
     }
 }
 

@@ -32,7 +32,7 @@ const OVERDRAFT: Duration = Duration::from_mins(10);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Budget {
     /// When all that has been spent will have been earned back.
-    repaid: Time,
+    pub(crate) repaid: Time,
     /// The last user who found the budget in credit, and until when they may overdraw it.
     overdraft: Option<(MemberId, Time)>,
 }

@@ -39,7 +39,7 @@ pub(crate) struct Upkeep {
     pub(super) wakeup: Time,
     pub(super) last_cycle: Option<Time>,
     pub(super) paused: bool,
-    pub(super) budget: Budget,
+    pub(crate) budget: Budget,
     next_usage_refresh: Time,
     /// When idle members, too, are read, and forgotten if their usage has faded.
     next_sweep: Time,

@@ -515,3 +515,26 @@ fn the_same_events_give_the_same_schedule() {
         assert!(first.iter().any(|(time, _)| *time > Time::ZERO) && first == trace(case));
     }
 }
+
+#[test]
+fn a_restart_does_not_fill_the_budget() {
+    let [bob, jane] = ["bob", "jane"].map(|it| Owner {
+        user: it.to_owned(),
+        app: "default".to_owned(),
+        ..Owner::default()
+    });
+    let site = || {
+        World::new(Policy { fading: Fading::Off, ..Policy::default() }, vec![node(0, 100, 1, 0)])
+    };
+    let evictions_in = |world: &mut World| {
+        world.submit(&bob, &cpus(25), 4, None);
+        world.run_for(minutes(3 * 24 * 60));
+        world.submit(&jane, &cpus(25), 1, None);
+        world.run_for(minutes(5));
+        world.evictions
+    };
+    let (mut first, mut second) = (site(), site());
+    assert_eq!(evictions_in(&mut first), 1);
+    second.engine.restore_usage(&first.engine.usage_snapshot(first.now));
+    assert_eq!(evictions_in(&mut second), 0);
+}

@@ -17,6 +17,7 @@ pub struct Usage {
     pub members: Vec<MemberUsage>,
     /// The kind (`group`, `class` or `qos`) and the name of each.
     pub tags: Vec<(String, String, History)>,
+    pub budget_repaid: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

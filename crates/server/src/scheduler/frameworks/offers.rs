@@ -55,6 +55,8 @@ pub(super) struct Appetite {
     pub(super) has_revived: bool,
     /// It then declined CPUs that came with little memory, so until then its units ask for their part of it.
     pub(super) wants_memory_until: Time,
+    /// The same, but no REVIVE or SUPPRESS ends it: what it declines until then was reclaimed for it.
+    answers_for_memory_until: Time,
     /// Until then nobody is evicted for it, unless it launches a task.
     distrusted_until: Time,
     pub(super) rests_until: Time,
@@ -345,11 +347,13 @@ impl Scheduler {
             && appetite.eager_since.is_some()
         {
             appetite.wants_memory_until = now + WAIT_FOR_MEMORY;
+            appetite.answers_for_memory_until = appetite.wants_memory_until;
             return;
         }
         if has_launched {
-            appetite.distrusted_until = Time::ZERO;
-        } else if appetite.wants_memory_until > now && !is_lean {
+            (appetite.distrusted_until, appetite.answers_for_memory_until) =
+                (Time::ZERO, Time::ZERO);
+        } else if appetite.answers_for_memory_until > now && !is_lean {
             appetite.distrusted_until = now + DISTRUST;
         }
         appetite.wants_memory_until = Time::ZERO;
