@@ -14,11 +14,11 @@ pub(super) const WIDE: f64 = 0.5;
 pub(super) const AGES_OF_PATIENCE: u32 = 3;
 
 impl Engine {
-    /// Returns whether that may have made room for work that has been passed.
+    /// Stops at once, with true, if that may have made room for work that has been passed.
     pub(super) fn serve_by_age(&mut self) -> bool {
         let age = self.policy.backfill.age.filter(|_| !self.resolved.plain);
         age.is_some_and(|age| {
-            self.use_drained_room(age) | self.serve_aged(age) | self.serve_overdue()
+            self.use_drained_room(age) || self.serve_aged(age) || self.serve_overdue()
         })
     }
 
@@ -47,7 +47,7 @@ impl Engine {
 
     /// Jobs that have gone unserved for `age`, oldest first.
     fn serve_aged(&mut self, age: Duration) -> bool {
-        let (mut passed, mut freed_room) = (None, false);
+        let mut passed = None;
         while self.is_reserving()
             && let Some((since, first)) = self.ageing.next_after(passed)
         {
@@ -57,26 +57,29 @@ impl Engine {
             }
             passed = Some((since, first));
             let batch = self.backlog.batch_of(first).expect("only batches on offer age");
-            freed_room |= self.serve_ahead(batch, true) == Served::AndFreedRoom;
+            if self.serve_ahead(batch, true) == Served::AndFreedRoom {
+                return true;
+            }
         }
-        freed_room
+        false
     }
 
     /// Old backlogs that move too slowly. Only their large jobs are sheltered from reclaim, or a
     /// standing backlog would keep all that it got.
     fn serve_overdue(&mut self) -> bool {
-        let mut freed_room = false;
         for position in 0..self.ageing.overdue.len() {
             while self.is_reserving()
                 && let Some(Overdue { batch, is_large }) =
                     self.overdue(self.ageing.overdue[position])
-                && let served @ (Served::Yes | Served::AndFreedRoom) =
-                    self.serve_ahead(batch, is_large)
             {
-                freed_room |= served == Served::AndFreedRoom;
+                match self.serve_ahead(batch, is_large) {
+                    Served::No => break,
+                    Served::Yes => {}
+                    Served::AndFreedRoom => return true,
+                }
             }
         }
-        freed_room
+        false
     }
 
     fn serve_ahead(&mut self, batch: BatchId, sheltered: bool) -> Served {

@@ -1,5 +1,7 @@
 //! Walks the order and starts what fits. The first jobs that do not fit get reservations.
 
+use itertools::Itertools;
+
 use super::{Decision, Means};
 use crate::allocation::Parts;
 use crate::audit::Stage;
@@ -64,7 +66,7 @@ impl Engine {
             self.redeem_claims();
             self.review_gates();
             self.reservations.reopen(&mut self.cluster);
-            let freed_room = self.serve_by_age() | self.serve_in_order();
+            let freed_room = self.serve_by_age() || self.serve_in_order();
             if !(self.review_gates() | freed_room) {
                 break;
             }
@@ -75,8 +77,8 @@ impl Engine {
         self.reservations.len() < self.policy.backfill.reservations
     }
 
+    /// Stops at once, with true, if a start makes room: that is first for the work that has been passed.
     fn serve_in_order(&mut self) -> bool {
-        let mut freed_room = false;
         self.sequence.begin_walk();
         for tier in [Tier::Regular, Tier::BeyondSoftLimit, Tier::Nice] {
             // Room is not kept idle for work that only has what others leave.
@@ -93,11 +95,12 @@ impl Engine {
                 }
                 match self.serve(self.backlog.first_of(stop.group)) {
                     Served::No => self.sequence.pass(stop),
-                    served => freed_room |= served == Served::AndFreedRoom,
+                    Served::Yes => {}
+                    Served::AndFreedRoom => return true,
                 }
             }
         }
-        freed_room
+        false
     }
 
     /// Moves a group on if a limit now keeps it from the tier that it was met in. One that belongs
@@ -126,7 +129,8 @@ impl Engine {
                 }
             }
         };
-        let mut freed_room = matches!(decision.means, Means::CallIn(_));
+        let job = self.backlog[batch].next_job();
+        let mut freed_room = self.reservations.holders().contains(&job);
         for part in &decision.parts {
             if self.cluster.class_of(part.node).releases_kept_room(&part.amounts) {
                 self.reservations.revisit(part.node);

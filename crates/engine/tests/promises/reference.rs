@@ -2,10 +2,10 @@
 
 use std::cell::Cell;
 
-use apportion_engine::{Effect, Stage};
+use apportion_engine::{Effect, Policy, Stage};
 use fastrand::Rng;
 
-use crate::world::{World, mixed_nodes, node, random_policy, vary_orders, vary_settings};
+use crate::world::{World, mixed_nodes, random_policy, vary_orders, vary_settings};
 use crate::{churn, for_each_case};
 
 /// Checks that the effects are the same, and that some were of the stage's own kind.
@@ -31,7 +31,7 @@ fn compare(stage: Stage, world: fn(&mut Rng) -> World, is_its_own: fn(&Effect) -
     assert!(own.get() > 0, "no case reached {stage:?}");
 }
 
-fn any_policy(random: &mut Rng) -> apportion_engine::Policy {
+fn any_policy(random: &mut Rng) -> Policy {
     let mut policy = random_policy(random, true);
     vary_settings(&mut policy, random);
     if random.u8(..4) == 0 {
@@ -46,17 +46,29 @@ fn reclaim_finds_the_victims_that_an_exhaustive_search_does() {
     compare(Stage::Reclaim, world, |it| matches!(it, Effect::Evict(_)));
 }
 
-/// Three things are left out, in which the walks differ by design. Room that a reservation or an
-/// idle GPU lets go of waits for the next walk. And where an order of jobs is above an order of
-/// members, a member is compared by its first job that might fit, rather than by its first.
+/// With no reservations, of which the reference plans more and so remembers other nodes.
 #[test]
 fn placement_starts_the_jobs_that_an_exhaustive_walk_does() {
     let world = |random: &mut Rng| {
-        let mut policy = any_policy(random);
+        let mut policy = with_one_order(any_policy(random));
         policy.backfill.reservations = 0;
-        policy.queues.iter_mut().for_each(|queue| queue.order = None);
-        let nodes = (0..random.usize(2..8)).map(|name| node(name, 8 << random.u8(..2), 32, 0));
-        World::new(policy, nodes.collect())
+        World::new(policy, mixed_nodes(random))
     };
     compare(Stage::Placement, world, |it| matches!(it, Effect::Start { .. }));
+}
+
+#[test]
+fn each_cycle_places_as_an_exhaustive_walk_would_from_the_same_state() {
+    for_each_case(|random| {
+        let mut world = World::new(with_one_order(any_policy(random)), mixed_nodes(random));
+        (world.audits, world.checked_stage) = (false, Some(Stage::Placement));
+        churn(&mut world, random, |_| {});
+    });
+}
+
+/// Under an order of jobs, a queue with another order stands where its best job would. That may be
+/// one which a limit holds back, until a walk stops at it; and the reference stops at more.
+fn with_one_order(mut policy: Policy) -> Policy {
+    policy.queues.iter_mut().for_each(|queue| queue.order = None);
+    policy
 }

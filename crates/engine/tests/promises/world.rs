@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use apportion_engine::{
     Amounts, Base, Bound, Effect, Engine, Eviction, Fading, JobId, JobRange, Limit, Measure,
-    NodeSpec, OrderBy, Outcome, Owner, Percentage, Policy, Queue, Request, Share, Submission, Time,
-    User, Weight,
+    NodeSpec, OrderBy, Outcome, Owner, Percentage, Policy, Queue, Request, Share, Stage,
+    Submission, Time, User, Weight,
 };
 use fastrand::Rng;
 
@@ -143,6 +143,8 @@ pub(crate) struct World {
     pub(crate) submissions: Vec<Submission>,
     pub(crate) evictions: usize,
     pub(crate) audits: bool,
+    /// Each cycle must do what it would with none of this stage's shortcuts.
+    pub(crate) checked_stage: Option<Stage>,
     /// Every effect so far.
     pub(crate) trace: Vec<(Time, Effect)>,
 }
@@ -161,6 +163,7 @@ impl World {
             submissions: Vec::new(),
             evictions: 0,
             audits: true,
+            checked_stage: None,
             trace: Vec::new(),
         }
     }
@@ -226,7 +229,17 @@ impl World {
                 }
             }
             let shares_before = self.engine.shares(self.now);
+            let reference = self.checked_stage.map(|stage| (self.engine.clone(), stage));
             self.engine.cycle(self.now);
+            if let Some((mut reference, stage)) = reference {
+                reference.forgo_shortcuts(stage);
+                reference.cycle(self.now);
+                assert_eq!(
+                    reference.effects(),
+                    self.engine.effects(),
+                    "the reference is on the left"
+                );
+            }
             let (started, evictions) = self.carry_out();
             if self.audits {
                 self.engine.audit();
