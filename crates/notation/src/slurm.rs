@@ -19,21 +19,27 @@ pub fn seconds(text: &str) -> Option<u64> {
 }
 
 /// How many GPUs a node's list such as `gpu:a100:4(S:0,1),tmp:100G` has. One with no count has 1.
-pub fn gpus(resources: &str) -> u64 {
-    let entries = resources.split(',').filter_map(|it| it.split('(').next());
-    let gpus = entries.filter(|it| it.split(':').next() == Some("gpu"));
-    gpus.map(|it| it.rsplit(':').next().and_then(|it| it.parse::<u32>().ok()).map_or(1, u64::from))
-        .sum()
+pub fn gpus(resources: &str) -> Result<u64, String> {
+    let count = |entry: &str| match entry.split(':').collect::<Vec<_>>()[..] {
+        ["gpu"] => Ok(1),
+        ["gpu", .., last] if let Ok(count) = last.parse::<u32>() => Ok(count.into()),
+        // A model, or a flag such as `no_consume`.
+        ["gpu", _] | ["gpu", _, "no_consume"] => Ok(1),
+        ["gpu", ..] => Err(format!("{entry:?} does not end in a number of GPUs")),
+        _ => Ok(0),
+    };
+    resources.split(',').filter_map(|it| it.split('(').next()).map(count).sum()
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_gpu_with_no_count_is_one() {
+    fn a_gpu_with_no_count_is_one_and_a_bad_count_is_refused() {
         for (text, count) in
             [("gpu", 1), ("gpu:a100", 1), ("gpu:a100:4(S:0,1),gpu:2", 6), ("(null)", 0)]
         {
-            assert_eq!(super::gpus(text), count, "{text}");
+            assert_eq!(super::gpus(text), Ok(count), "{text}");
         }
+        assert!(super::gpus("gpu:a100:4x").unwrap_err().contains("gpu:a100:4x"));
     }
 }

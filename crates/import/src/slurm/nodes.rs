@@ -32,8 +32,9 @@ impl Nodes {
         let mut sizes = self.defaults.clone();
         for (key, value) in pairs.iter().map(|(key, value)| (key.to_lowercase(), value)) {
             if SIZE_KEYS.contains(&&*key) {
-                let size = names.parse(|_| {
-                    if key == "gres" { Ok(gpus(value)) } else { quantity::number(value) }
+                let size = names.parse(|_| match &*key {
+                    "gres" => apportion_notation::slurm::gpus(value).map(|it| it as f64),
+                    _ => quantity::number(value),
                 })?;
                 sizes.insert(key, size);
             }
@@ -56,11 +57,6 @@ impl Nodes {
         });
         Ok(())
     }
-}
-
-/// Of a list such as `gpu:a100:4,bandwidth:8G`.
-fn gpus(resources: &str) -> f64 {
-    apportion_notation::slurm::gpus(resources) as f64
 }
 
 /// How many nodes a list such as `r[1-2]n[0-3,7],big` names, without naming them.

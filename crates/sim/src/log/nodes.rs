@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use apportion_engine::{Amounts, NodeSpec, names};
-use apportion_notation::{name, quantity};
+use apportion_notation::{name, quantity, slurm};
 
 use super::cells::{self, CPUS, GPUS, MEMORY};
 use super::sheet::Sheet;
@@ -36,7 +36,8 @@ pub fn read_nodes(source: Source) -> Result<Vec<NodeSpec>, Unreadable> {
         let size = |text: &str, column: &str| {
             cells::bytes(text, if is_from_sinfo { "memorymib" } else { column })
         };
-        let gpus = row.read(gpus, cells::count)?.or(row.read(generic, generic_gpus)?);
+        let gpus =
+            row.read(gpus, cells::count)?.or(row.read(generic, |text, _| slurm::gpus(text))?);
         let capacity = [
             (names::CPU, row.read(cpus, cells::millicpus)?),
             (names::MEMORY, row.read(memory, size)?),
@@ -68,9 +69,4 @@ pub fn read_nodes(source: Source) -> Result<Vec<NodeSpec>, Unreadable> {
     let spec = |(name, capacity)| NodeSpec { name, capacity, ..NodeSpec::default() };
     let nodes = Some(Vec::from_iter(nodes.into_iter().map(spec))).filter(|it| !it.is_empty());
     nodes.ok_or_else(|| sheet.place.fault("it lists no nodes"))
-}
-
-/// From such as `gpu:a100:4(S:0,1),tmp:100G`.
-fn generic_gpus(text: &str, _: &str) -> Result<u64, String> {
-    Ok(apportion_notation::slurm::gpus(text))
 }
