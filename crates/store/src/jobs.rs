@@ -92,6 +92,12 @@ impl Store {
         self.write(sql, values![submission.id, Value::record(&submission.job)])
     }
 
+    /// Replaces what it runs.
+    pub fn set_command(&mut self, submission: u64, command: &Command) -> Result<()> {
+        let sql = "UPDATE records SET command = ?2 WHERE submission = ?1";
+        self.write(sql, values![submission, Value::record(command)])
+    }
+
     /// Replaces the set of a submission's held tasks.
     pub fn set_held(&mut self, submission: u64, tasks: &RoaringBitmap) -> Result<()> {
         let mut bytes = Vec::new();

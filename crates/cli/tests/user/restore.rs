@@ -71,7 +71,8 @@ fn a_restore_starts_no_job_that_may_have_run_and_gives_no_node_its_powers_back()
     ["node trust admins one", "node drain one"]
         .into_iter()
         .for_each(|line| drop(site.run(line).ok()));
-    let job = site.submit("", "true");
+    let job = site.submit("--output log", "echo again");
+    site.write("log", "from a run since the backup\n");
     site.run("backup copy.db").ok();
     site.stop("server", Signal::SIGTERM);
     std::fs::remove_file(site.state.join("state.db")).unwrap();
@@ -85,4 +86,5 @@ fn a_restore_starts_no_job_that_may_have_run_and_gives_no_node_its_powers_back()
     assert!(site.job(job)["attempts"] == 0 && site.node("one")["trust"] == "users");
     site.run("cycle resume").ok();
     site.await_state(job, "succeeded");
+    assert_eq!(site.read("log"), "from a run since the backup\nagain\n");
 }

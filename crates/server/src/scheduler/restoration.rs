@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use apportion_api::keeper::Place;
 use apportion_store::Result;
-use apportion_store::records::{Attempt, End, Ending, Trust, Verdict};
+use apportion_store::records::{Attempt, Command, End, Ending, Trust, Verdict};
 use itertools::Itertools;
 
 use super::nodes::{Admission, Node};
@@ -82,7 +82,7 @@ impl Scheduler {
             .into_iter()
             .map(|(job, it)| self.adopt(job, it).map(u64::from))
             .sum::<Result<u64>>()?;
-        let doubtful = self.count_waiting()?;
+        let doubtful = self.review_waiting()?;
         if doubtful > 0 {
             self.store.set_paused(true)?;
             tracing::warn!(
@@ -103,8 +103,8 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Those of the backup's jobs that would start.
-    fn count_waiting(&self) -> Result<u64> {
+    /// Counts those of the backup's jobs that would start. Any may have run since, so none will empty its log.
+    fn review_waiting(&mut self) -> Result<u64> {
         let (mut waiting, mut from) = (0, 0);
         let first_new = self.restoration.map_or(0, |restoration| restoration.first_id);
         while let submissions @ [.., last] = &self.store.submissions(from, false, PAGE)?[..] {
@@ -114,6 +114,8 @@ impl Scheduler {
                 waiting += listing::tally(submission)
                     .pending
                     .saturating_sub(self.store.held(submission.id)?.len());
+                let command = Command { append: true, ..self.store.command(submission.id)? };
+                self.store.set_command(submission.id, &command)?;
             }
             from = last.tasks.end() + 1;
         }
