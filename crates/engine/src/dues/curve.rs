@@ -11,14 +11,14 @@ const TRACE: f64 = 1e-9;
 pub(super) struct Point {
     /// The weighted share of the subtree, which its siblings keep level with.
     pub(super) level: f64,
-    /// The level of its children at this point, or a stream's progress.
+    /// The level of the nearest siblings below it at this point, or else its stream's progress.
     pub(super) inner: f64,
     pub(super) amounts: Fluid,
 }
 
 /// Straight lines between points, along which nothing ever falls. Flat outside its ends.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Curve(pub(super) Vec<Point>);
+pub(super) struct Curve(Vec<Point>);
 
 impl Curve {
     /// What siblings hold together at each level.
@@ -80,23 +80,28 @@ impl Curve {
         start.level + (end.level - start.level) * fraction
     }
 
-    /// [`Self::lifted`], of an only child's curve, which has its bends already. `factor` is the
+    /// An only child's curve as its parent's, with the inner levels left as they are. `factor` is the
     /// child's weight over the parent's.
-    pub(super) fn relifted(mut self, factor: f64) -> Self {
-        self.0.iter_mut().for_each(|it| (it.inner, it.level) = (it.level, it.level * factor));
+    pub(super) fn handed_up(mut self, factor: f64) -> Self {
+        self.0.iter_mut().for_each(|it| it.level *= factor);
         self
     }
 
     /// The same amounts as the parent's siblings see them: the old levels become the inner ones.
     /// The share bends where another resource becomes dominant, so a point is added there.
     pub(super) fn lifted(self, scale: &Scale, weight: f64) -> Self {
+        Self::through(self.0.into_iter(), scale, weight)
+    }
+
+    /// The same, of the curve that has these points.
+    pub(super) fn through(ends: impl Iterator<Item = Point>, scale: &Scale, weight: f64) -> Self {
         let point = |inner: f64, amounts: Fluid, floor: f64| {
             let trace: f64 = amounts.iter().map(|(it, amount)| scale.fraction(it, amount)).sum();
             let level = (scale.share(|it| amounts.get(it)) + TRACE * trace) / weight;
             Point { level: level.max(floor), inner, amounts }
         };
-        let mut points: Vec<Point> = Vec::with_capacity(self.0.len());
-        for end in self.0 {
+        let mut points: Vec<Point> = Vec::with_capacity(ends.size_hint().0);
+        for end in ends {
             if let Some(start) = points.last().cloned() {
                 for fraction in bends(scale, &start.amounts, &end.amounts) {
                     let inner = start.inner + (end.level - start.inner) * fraction;

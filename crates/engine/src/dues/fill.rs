@@ -40,10 +40,10 @@ impl Stream {
         }
     }
 
-    fn curve(&self) -> Curve {
+    fn points(&self) -> impl Iterator<Item = Point> {
         let corner = (self.floor < 1.0 && 1.0 < self.ceiling).then_some(1.0);
         let stops = [self.floor].into_iter().chain(corner).chain([self.ceiling]);
-        Curve(stops.map(|it| Point { level: it, inner: it, amounts: self.at(it) }).collect())
+        stops.map(|it| Point { level: it, inner: it, amounts: self.at(it) })
     }
 
     /// Lowers the floor until it takes `factor` as much of `resource`.
@@ -241,20 +241,30 @@ impl Branch {
     }
 
     fn curve(&mut self, scale: &Scale) -> &Curve {
-        let curve =
-            self.curve.take().unwrap_or_else(|| match (&self.stream, &mut self.children[..]) {
-                (Some(stream), _) => stream.curve().lifted(scale, self.weight),
-                (_, [only]) => only.curve(scale).clone().relifted(only.weight / self.weight),
-                _ => self.children_together(scale).lifted(scale, self.weight),
-            });
+        let curve = self.take_curve(scale);
         self.curve.insert(curve)
+    }
+
+    fn take_curve(&mut self, scale: &Scale) -> Curve {
+        self.curve.take().unwrap_or_else(|| match (&self.stream, &mut self.children[..]) {
+            (Some(stream), _) => Curve::through(stream.points(), scale, self.weight),
+            (_, [only]) => only.take_curve(scale).handed_up(only.weight / self.weight),
+            _ => self.children_together(scale).lifted(scale, self.weight),
+        })
     }
 
     /// Stops the streams that use `resource` where they are at `level`. The others lose any
     /// ceiling from a deeper bound, since the stopped ones may now leave them more room under it.
     fn freeze(&mut self, level: f64, resource: ResourceId, depth: usize) {
         let inner = self.curve.take().expect("the parent has just built it").inner_at(level);
-        self.children.iter_mut().for_each(|child| child.freeze(inner, resource, depth));
+        self.freeze_within(inner, resource, depth);
+    }
+
+    fn freeze_within(&mut self, inner: f64, resource: ResourceId, depth: usize) {
+        match &mut self.children[..] {
+            [only] => only.freeze_within(inner, resource, depth),
+            all => all.iter_mut().for_each(|child| child.freeze(inner, resource, depth)),
+        }
         let Some(stream) = &mut self.stream else { return };
         if stream.kind.contains(resource) {
             stream.ceiling = inner.clamp(stream.floor, stream.ceiling);

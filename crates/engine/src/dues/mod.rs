@@ -172,8 +172,8 @@ impl Engine {
     fn branch(&self, id: MemberId, pressure: &Pressure) -> Branch {
         let member = &self.tree[id];
         let children = match member.role {
-            Role::App => self.streams(id, pressure).map(Branch::of_stream).collect(),
-            _ => member.active.iter().map(|&child| self.branch(child, pressure)).collect(),
+            Role::App => exactly(self.streams(id, pressure).map(Branch::of_stream)),
+            _ => exactly(member.active.iter().map(|&child| self.branch(child, pressure))),
         };
         let guarantee = member.guarantee.fluid().iter().collect();
         let max = member.max.iter().map(|(resource, bound)| (resource, bound as f64)).collect();
@@ -261,4 +261,11 @@ impl Engine {
             self.read_dues(child, branch, contended, dues);
         }
     }
+}
+
+/// `collect` would make room for four, and most branches have one child.
+fn exactly(children: impl Iterator<Item = Branch>) -> Vec<Branch> {
+    let mut all = Vec::with_capacity(children.size_hint().0);
+    children.for_each(|child| all.push(child));
+    all
 }
