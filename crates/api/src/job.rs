@@ -106,7 +106,8 @@ pub enum Condition {
 }
 
 /// An entry of a job's environment with this name lists others that are to be set when it starts,
-/// as `NAME=fact,...`. The facts are `id`, `array`, `index`, `node`, `nodes`, `queue` and `restarts`.
+/// as `NAME=fact,...`. The facts are `id`, `array`, `index`, `node`, `nodes`, `user`, `queue`,
+/// `restarts` and the default `partition`.
 pub const ALIASES: &str = "APPORTION_ALIASES";
 
 /// Which of a job's processes a signal is for.

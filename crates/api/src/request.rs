@@ -1,7 +1,5 @@
 //! What a client asks, and what the server answers.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use utoipa::ToSchema;
@@ -191,8 +189,8 @@ impl Request {
 pub enum Listing {
     /// Every node.
     Nodes,
-    /// Only the labels of those that run jobs.
-    Labels,
+    /// The labels that Slurm's commands take for partitions.
+    Partitions,
     /// Everyone's history.
     Usage,
     /// Room that is kept for queues.
@@ -320,8 +318,8 @@ pub enum Response {
     Token(TokenRow),
     /// The dashboard's address.
     SignIn(String),
-    /// Each label, and whether every node has it.
-    Labels(BTreeMap<String, bool>),
+    /// First the default one, which has every node.
+    Partitions(Vec<String>),
     /// The cluster at a glance.
     Overview(Box<Overview>),
     /// Who has held what.

@@ -1,9 +1,8 @@
 //! Each request to the server, with the answer that it expects.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Mutex;
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -99,9 +98,9 @@ impl Connection {
         expect!(self, Request::List(Listing::Nodes), Response::Nodes(rows) => rows)
     }
 
-    /// Each, and whether every node has it.
-    pub(crate) fn labels(&mut self) -> Result<BTreeMap<String, bool>> {
-        expect!(self, Request::List(Listing::Labels), Response::Labels(labels) => labels)
+    /// The default one first.
+    pub(crate) fn partitions(&mut self) -> Result<Vec<String>> {
+        expect!(self, Request::List(Listing::Partitions), Response::Partitions(all) => all)
     }
 
     /// The cluster's public key, and the addresses of its servers.
@@ -162,33 +161,45 @@ impl Connection {
         }
     }
 
-    /// All of them, oldest first. A long listing is read from both ends at once, so that the server
-    /// and this process both have work all the time.
-    pub(crate) fn all_jobs(&mut self, filter: &JobFilter) -> Result<Vec<JobRow>> {
-        let (mut rows, next) = self.page(filter, None)?;
-        let (low, high) = (AtomicU64::new(0), AtomicU64::new(u64::MAX));
-        let read =
-            |connection: &mut Self, filter, from, rows: &mut Vec<JobRow>, end: &AtomicU64| {
-                connection.jobs_from(filter, from, |_, page| {
-                    if let Some(row) = page.last() {
-                        end.store(row.id, Relaxed);
-                    }
-                    rows.extend(page);
-                    Ok(low.load(Relaxed) < high.load(Relaxed))
-                })
-            };
-        if next.is_some() {
-            let (mut other, mut newest) = (Self::open(Some(&self.folder))?, Vec::new());
-            let backwards = JobFilter { newest_first: true, ..filter.clone() };
-            std::thread::scope(|scope| {
-                let other = scope.spawn(|| read(&mut other, &backwards, None, &mut newest, &high));
-                read(self, filter, next, &mut rows, &low)?;
-                other.join().expect("a panic ends the process")
-            })?;
-            let last = rows.last().map_or(0, last_id);
-            rows.extend(newest.into_iter().rev().skip_while(|it| last_id(it) <= last));
-        }
-        Ok(rows)
+    /// What `digest` makes of each page of them, oldest first. A long listing is read from both
+    /// ends at once, so that the server and this process both have work all the time.
+    pub(crate) fn all_jobs<T>(
+        &mut self,
+        filter: &JobFilter,
+        digest: impl Fn(Vec<JobRow>) -> T,
+    ) -> Result<Vec<T>> {
+        let (first, next) = self.page(filter, None)?;
+        let Some(next) = next else { return Ok(vec![digest(first)]) };
+        let unread = Mutex::new(next..u64::MAX);
+        let read = |connection: &mut Self, newest_first, from, pages: SyncSender<Vec<JobRow>>| {
+            let filter = JobFilter { newest_first, ..filter.clone() };
+            connection.jobs_from(&filter, from, |_, mut rows| {
+                let (count, mut ids) =
+                    (rows.len(), unread.lock().expect("a panic ends the process"));
+                rows.retain(|it| ids.start <= last_id(it) && it.id < ids.end);
+                match rows.last() {
+                    Some(last) if newest_first => ids.end = last.id,
+                    Some(last) => ids.start = last_id(last) + 1,
+                    None => {}
+                }
+                drop(ids);
+                let goes_on = rows.len() == count;
+                newest_first.then(|| rows.reverse());
+                Ok(pages.send(rows).is_ok() && goes_on)
+            })
+        };
+        let (mut other, (sender, pages)) = (Self::open(Some(&self.folder))?, sync_channel(2));
+        std::thread::scope(|scope| {
+            let ends =
+                [(self, false, Some(next), sender.clone()), (&mut other, true, None, sender)];
+            let readers = ends.map(|it| scope.spawn(move || read(it.0, it.1, it.2, it.3)));
+            let digests = [first].into_iter().chain(pages);
+            let mut digests: Vec<_> =
+                digests.filter_map(|rows| Some((rows.first()?.id, digest(rows)))).collect();
+            readers.into_iter().try_for_each(|it| it.join().expect("a panic ends the process"))?;
+            digests.sort_unstable_by_key(|it| it.0);
+            Ok(digests.into_iter().map(|it| it.1).collect())
+        })
     }
 
     fn page(

@@ -40,7 +40,9 @@ struct Cli {
     command: Command,
 }
 
+// Only the one that is called is built. A doc comment on its `Args` would then replace its summary.
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a server, and an agent for this machine
     #[command(

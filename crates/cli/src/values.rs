@@ -10,7 +10,7 @@ use itertools::Itertools;
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
-/// Amounts of resources, each of which may be left out.
+// Amounts of resources, each of which may be left out.
 #[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
 pub(crate) struct Sizes {
     /// CPUs

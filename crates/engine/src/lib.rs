@@ -46,7 +46,9 @@ pub use constraint::{Constraint, LabelTest};
 pub use cycle::LONGEST_NOTICE;
 pub use cycle::Outlook;
 pub use engine::{Adoption, Cancellation, Effect, Engine, Eviction, Outcome};
-pub use explain::{Ahead, Change, Exceeded, Explanation, Forecast, Origin, Room, Shortage, Wait};
+pub use explain::{
+    Ahead, Change, Exceeded, Explanation, Forecast, Origin, Plight, Room, Shortage, Wait,
+};
 pub use history::{Fading, Windows};
 pub use job::{JobId, JobRange, Owner, Request, Submission};
 pub use maintenance::Maintenance;

@@ -17,8 +17,6 @@ const LONGEST_TEXT: usize = 4200;
 /// How many of an array's tasks are read at once. They are cut at multiples of this, so that tasks
 /// are folded alike in either direction.
 const CHUNK: u64 = 2000;
-/// Few enough to stay in the processor's cache.
-const SUBMISSIONS_AT_ONCE: u32 = 128;
 /// A page is cut short once it has taken this long, so that no search holds a thread.
 const LONGEST_LOOK: Duration = Duration::from_millis(40);
 
@@ -67,22 +65,21 @@ pub(crate) fn page(
         courses: Courses::default(),
         rows: Vec::with_capacity(if filter.id.is_some() { 0 } else { most as usize }),
     };
+    let only = filter.id.map(|id| listing::find(store, id)).transpose()?.map(|it| it.id);
+    let search = Search { only, ..search };
     loop {
-        let (submissions, next) = match filter.id {
-            Some(id) => {
-                let only = listing::find(store, id)?.id;
-                (store.search(&Search { only: Some(only), ..search.clone() }, only, 1)?.0, None)
+        // One more than there is room for, which tells where the next page starts.
+        let (wanted, mut flow) = (most + 1 - page.rows.len() as u32, ControlFlow::Continue(()));
+        let next = store.search(&search, only.unwrap_or(from), wanted, |submission| {
+            if flow.is_continue() {
+                flow = page.add(&submission, from)?;
             }
-            None => store.search(&search, from, SUBMISSIONS_AT_ONCE.min(most + 1))?,
-        };
-        for submission in &submissions {
-            if let ControlFlow::Break(next) = page.add(submission, from)? {
-                return Ok((page.rows, Some(next)));
-            }
-        }
-        match next {
-            Some(next) if !page.is_overdue() => from = next,
-            _ => return Ok((page.rows, next)),
+            Ok(())
+        })?;
+        match (flow, next.filter(|_| only.is_none())) {
+            (ControlFlow::Break(next), _) => return Ok((page.rows, Some(next))),
+            (_, Some(next)) if !page.is_overdue() => from = next,
+            (_, next) => return Ok((page.rows, next)),
         }
     }
 }
@@ -122,7 +119,11 @@ impl Page<'_> {
     }
 
     /// Breaks with the id at which the next page starts.
-    fn add(&mut self, submission: &Submission, from: u64) -> Result<ControlFlow<u64>, Fault> {
+    fn add(
+        &mut self,
+        submission: &Submission,
+        from: u64,
+    ) -> apportion_store::Result<ControlFlow<u64>> {
         let JobFilter { id, arrays, newest_first, .. } = *self.filter;
         if arrays == Arrays::Whole && submission.is_array() && id.is_none() {
             if self.is_full() {
@@ -160,7 +161,7 @@ impl Page<'_> {
         &mut self,
         submission: &Submission,
         jobs: RangeInclusive<u64>,
-    ) -> Result<ControlFlow<u64>, Fault> {
+    ) -> apportion_store::Result<ControlFlow<u64>> {
         let course = self.courses.of(self.store, submission, jobs.clone())?;
         let JobFilter { ref states, arrays, newest_first, .. } = *self.filter;
         let runs = match arrays == Arrays::Folded && submission.is_array() {
@@ -190,7 +191,7 @@ impl Page<'_> {
         array: &Submission,
         course: &Course,
         tasks: RangeInclusive<u64>,
-    ) -> Result<Vec<(u64, u64)>, Fault> {
+    ) -> apportion_store::Result<Vec<(u64, u64)>> {
         let (held, mut runs) = (self.store.held(array.id)?, Vec::<(u64, u64)>::new());
         // Of the tasks that are not held, these may wait for another reason than their neighbours.
         let awaits_counterparts =

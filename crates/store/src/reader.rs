@@ -91,7 +91,7 @@ impl Reader {
     }
 
     /// Adds to a report of a damaged row the table whose key it gives.
-    fn name_table(&self, sql: &str, error: Error) -> Error {
+    pub(crate) fn name_table(&self, sql: &str, error: Error) -> Error {
         let Error::Damaged(row) = error else { return error };
         self.database.preserve();
         let table = sql.split_whitespace().skip_while(|word| *word != "FROM").nth(1);

@@ -116,14 +116,15 @@ impl<'a> Search<'a> {
 }
 
 impl Reader {
-    /// Up to `most` submissions with jobs at or beyond `from`, and where to go on from if there may
-    /// be more. It looks only so far, and may find none though more follow.
+    /// Hands `each` up to `most` submissions with jobs at or beyond `from`, and returns where to go on
+    /// from if there may be more. It looks only so far, and may find none though more follow.
     pub fn search(
         &self,
         search: &Search,
         from: u64,
         most: u32,
-    ) -> Result<(Vec<Submission>, Option<u64>)> {
+        mut each: impl FnMut(Submission) -> Result<()>,
+    ) -> Result<Option<u64>> {
         let (table, id) =
             if search.is_of_live() { ("live", "live.submission") } else { ("submissions", "id") };
         let (side, order) = if search.newest_first { ("<=", "DESC") } else { (">=", "ASC") };
@@ -131,7 +132,7 @@ impl Reader {
         let sql =
             format!("SELECT {id} FROM {table} WHERE {id} {side} ?1 ORDER BY {id} {order} LIMIT 1");
         let Some(nearest) = self.one(&sql, values![start], |row: Row| row.number::<u64>(0))? else {
-            return Ok((Vec::new(), None));
+            return Ok(None);
         };
         let (low, high) = match search.only {
             Some(id) => (id, id),
@@ -151,16 +152,16 @@ impl Reader {
         let sql = format!(
             "{select} WHERE {id} BETWEEN ?1 AND ?2{conditions} ORDER BY {id} {order} LIMIT ?3"
         );
-        let found = self.all(&sql, &parameters, submission)?;
-        let is_full = found.len() == most as usize;
-        let last = found.last();
-        let next = match search.newest_first {
-            true => last.filter(|_| is_full).map_or(low, |it| it.id).checked_sub(1),
-            false => {
-                let end = last.map_or(0, |it| *it.tasks.end());
-                Some(if is_full { end } else { end.max(high) } + 1)
-            }
-        };
-        Ok((found, next))
+        let (mut count, mut last) = (0, 0..=0);
+        self.database.query(&sql, &parameters, &mut |row| {
+            let found = submission(row).map_err(|error| self.name_table(&sql, error))?;
+            (count, last) = (count + 1, found.id..=*found.tasks.end());
+            each(found)
+        })?;
+        let is_full = count == most;
+        Ok(match search.newest_first {
+            true => if is_full { *last.start() } else { low }.checked_sub(1),
+            false => Some(if is_full { *last.end() } else { high.max(*last.end()) } + 1),
+        })
     }
 }

@@ -9,6 +9,7 @@ mod slurm;
 mod timing;
 
 use std::collections::BTreeMap;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -190,6 +191,9 @@ fn backlog(site: &Site, sides: &Commands, figures: &mut Figures) {
         let half = (WAITING - ROUNDS as u32 * SUBMISSIONS) / 2;
         std::thread::scope(|scope| (0..2).for_each(|_| drop(scope.spawn(|| hold(command, half)))));
     }
+    // A job that waits for room takes us longer to list than one that is held.
+    let held = listing(&sides[0].1, &["--format", "%i"]);
+    run(site.command("release").args(held.lines())).ok();
     // Slurm is still writing its state.
     std::thread::sleep(Duration::from_secs(10));
     for (_, (side, command)) in (0..3 * ROUNDS).cartesian_product(sides) {
@@ -202,6 +206,11 @@ fn backlog(site: &Site, sides: &Commands, figures: &mut Figures) {
 }
 
 fn main() {
+    // Cargo sets it, and every command of every side would look there for its libraries.
+    if std::env::var_os("LD_LIBRARY_PATH").is_some() {
+        let mut again = Command::new(std::env::current_exe().expect("this program has a path"));
+        panic!("{}", again.args(std::env::args_os().skip(1)).env_remove("LD_LIBRARY_PATH").exec());
+    }
     let (site, slurm) = (Site::up(&format!("--cpus {SLOTS}"), ""), Slurm::start(SLOTS));
     let mut figures = Figures::default();
     if is_wanted("jobs") {

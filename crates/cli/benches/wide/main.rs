@@ -114,8 +114,9 @@ fn measure(workload: &Workload, size: u64) -> Times {
         timed(|| client.call(&Request::Control(action, ids.to_vec())).expect("they are jobs"))
     };
     let ids = Vec::from_iter((first + 1..=last).take((size / workload.jobs * IDS) as usize));
-    times.push(("holding them by id", control(Action::Hold, &ids)));
-    times.push(("releasing them", control(Action::Release, &ids)));
+    let rounds = [(); 3].map(|()| (control(Action::Hold, &ids), control(Action::Release, &ids)));
+    times.push(("holding them by id", median(rounds.map(|it| it.0))));
+    times.push(("releasing them", median(rounds.map(|it| it.1))));
     let (kept, cancelled) = ids.split_at(ids.len() / 10);
     times.push(("cancelling most", control(Action::Cancel, cancelled)));
     site.await_node("node0", "up");
@@ -140,21 +141,26 @@ fn compare(name: &str, small: u64, measure: impl Fn(u64) -> Times) {
     }
 }
 
-/// The five minutes for which any job is kept would outlast this, so jobs are kept by age.
+/// With the default retention, which keeps a million jobs, and any that ended in the last five minutes.
 fn level_off() {
-    const ROUND: u64 = 100_000;
-    let site = Site::server("--keep-for 10s");
+    const SEPARATE: u64 = 100_000;
+    const TASKS: u64 = 100_000;
+    const PACE: Duration = Duration::from_mins(1);
+    let site = Site::server("");
     stand_ins::start_fleet(&site, 100, &Arc::default());
     let usual = job(&["true"], 2048);
-    for round in 1..=10 {
-        submit_all(&site, ROUND, 64, |_| usual.clone());
-        eventually("they were forgotten", || {
-            site.run(&format!("show {}", round * ROUND - ROUND / 2)).code != 0
+    for round in 1..=13 {
+        let taken = timed(|| {
+            submit_all(&site, SEPARATE, 64, |_| usual.clone());
+            let array = site.run(&format!("submit --array 1-{TASKS} -- true")).id();
+            site.run(&format!("wait {array}")).ok()
         });
+        std::thread::sleep(PACE.saturating_sub(taken));
         let files = std::fs::read_dir(&site.state).expect("it is there").flatten();
         let disk = files.filter_map(|it| Some(it.metadata().ok()?.len())).sum::<u64>() >> 20;
         let memory = site.resident_bytes("server") >> 20;
-        println!("after {} jobs: {memory} MiB of memory, {disk} MiB of disk", round * ROUND);
+        let jobs = round * (SEPARATE + TASKS);
+        println!("after {jobs} jobs: {memory} MiB of memory, {disk} MiB of disk");
     }
     site.abandon();
 }

@@ -48,7 +48,10 @@ mod tests {
             }
         }
         for within in command.get_subcommands().filter(|it| !it.is_hide_set()) {
-            check(within, &format!("{path} {}", within.get_name()));
+            let mut built = within.clone().disable_help_subcommand(true);
+            built.build();
+            assert_eq!(built.get_about(), within.get_about(), "`{path} --help` says otherwise");
+            check(&built, &format!("{path} {}", within.get_name()));
         }
     }
 

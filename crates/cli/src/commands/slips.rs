@@ -13,15 +13,15 @@ use crate::script::is_on_path;
 pub(super) fn of_program(program: &OsStr) -> Option<String> {
     let (path, bytes) = (Path::new(program), program.as_bytes());
     let is_looked_up = !bytes.contains(&b'/');
-    if is_looked_up && is_on_path(path) {
-        None
-    } else if path.is_file() && (is_looked_up || access(path, Access::EXEC_OK).is_err()) {
+    let cannot_run =
+        || if is_looked_up { !is_on_path(path) } else { access(path, Access::EXEC_OK).is_err() };
+    if path.is_file() && cannot_run() {
         Some(format!(
             "after `--`, {} must be a program; to run it as a script, leave `--` out",
             path.display()
         ))
     } else {
-        (!path.exists() && bytes.contains(&b' ')).then(|| {
+        (bytes.contains(&b' ') && !path.exists() && cannot_run()).then(|| {
             "a command is not read by a shell; for that, write `-- sh -c '...'`".to_owned()
         })
     }

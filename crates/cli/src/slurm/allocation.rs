@@ -17,11 +17,12 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tempfile::NamedTempFile;
 
+use super::cluster::{Partitions, account_of};
 use super::environment::Environment;
 use super::options::Options;
 use super::plan::{self, Plan};
 use super::rejection::reword;
-use super::{Command, connect, slots};
+use super::{Command, connect, fields, slots};
 use crate::attach::{self, Step};
 use crate::commands::submit::command_from_here;
 use crate::connection::Connection;
@@ -62,8 +63,10 @@ impl Allocation {
         name: &str,
     ) -> Result<(Self, Connection)> {
         let mut connection = connect()?;
+        let partitions = Partitions::read(&mut connection)?;
         let mut plan = Plan::new(options, &mut connection, orders)?;
         plan.job.name.get_or_insert_with(|| name.to_owned());
+        plan.job.notes.insert("batch".to_owned(), "0".to_owned());
         let patience = options
             .read("immediate", |it| if it.is_empty() { Some(1) } else { it.parse().ok() })?;
         let (mut environment, slots) = (Environment::exported(options)?, NamedTempFile::new()?);
@@ -109,7 +112,9 @@ impl Allocation {
 
         environment.set("SLURM_JOB_ID SLURM_JOBID", id);
         environment.set("SLURM_NODELIST SLURM_JOB_NODELIST", row.nodes.join(","));
-        environment.set("SLURM_JOB_ACCOUNT", super::cluster::account_of(&row.queue));
+        environment.set("SLURM_JOB_USER", &row.user);
+        environment.set("SLURM_JOB_PARTITION", fields::partition(&row, &partitions.default));
+        environment.set("SLURM_JOB_ACCOUNT", account_of(&row.queue));
         let address = StepAddress {
             attempt: AttemptId { job: id, number: row.attempts },
             node: row.nodes[0].clone(),

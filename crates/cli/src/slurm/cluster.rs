@@ -9,8 +9,6 @@ use itertools::Itertools;
 
 use crate::connection::Connection;
 
-/// The default partition, unless all nodes have one label.
-const EVERY_NODE: &str = "all";
 /// The account of jobs that are in no queue.
 pub(super) const ROOT: &str = "root";
 
@@ -21,12 +19,8 @@ pub(super) struct Partitions {
 
 impl Partitions {
     pub(super) fn read(connection: &mut Connection) -> Result<Self> {
-        let mut labels = connection.labels()?;
-        labels.retain(|label, _| !label.contains('='));
-        let common = labels.iter().find(|(_, is_on_all)| **is_on_all);
-        let default = common.map_or(EVERY_NODE, |(label, _)| label).to_owned();
-        labels.remove(&default);
-        Ok(Self { default, others: labels.into_keys().collect() })
+        let mut others = connection.partitions()?;
+        Ok(Self { default: others.remove(0), others })
     }
 
     /// The default one first.

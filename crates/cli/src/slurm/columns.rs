@@ -11,6 +11,10 @@ use super::options::Options;
 const USUAL_WIDTH: usize = 20;
 const USUAL_LINE: usize = 128;
 const WIDEST: usize = 10_000;
+const SPACES: &str = match str::from_utf8(&[b' '; WIDEST]) {
+    Ok(spaces) => spaces,
+    Err(_) => unreachable!(),
+};
 
 /// Something that can be listed. `Value` says how to get it.
 #[derive(Clone, Copy)]
@@ -181,22 +185,35 @@ impl<Value: Copy> Columns<Value> {
         cells: impl IntoIterator<Item = String>,
         marks_cuts: bool,
     ) -> io::Result<()> {
-        let mut line = String::with_capacity(USUAL_LINE) + &self.prefix;
+        let mut line = String::with_capacity(USUAL_LINE);
+        self.add_line(&mut line, cells, marks_cuts);
+        out.write_all(line.as_bytes())
+    }
+
+    pub(super) fn add_line(
+        &self,
+        text: &mut String,
+        cells: impl IntoIterator<Item = String>,
+        marks_cuts: bool,
+    ) {
+        *text += &self.prefix;
         for (Column { width, is_right, suffix, .. }, cell) in self.all.iter().zip(cells) {
             let mut cell = if crate::table::is_plain(&cell) { cell } else { printable(&cell) };
-            if *width > 0 && cell.chars().count() > *width {
+            let length = if cell.is_ascii() { cell.len() } else { cell.chars().count() };
+            if *width > 0 && length > *width {
                 cell = cell
                     .chars()
                     .take(width - usize::from(marks_cuts))
                     .chain(marks_cuts.then_some('+'))
                     .collect();
             }
-            let padding = std::iter::repeat_n(' ', width.saturating_sub(cell.chars().count()));
-            line.extend(padding.clone().filter(|_| *is_right));
-            line += &cell;
-            line.extend(padding.filter(|_| !is_right));
-            line += suffix;
+            let padding = &SPACES[..width.saturating_sub(length)];
+            text.extend(if *is_right {
+                [padding, &cell, suffix]
+            } else {
+                [&cell, padding, suffix]
+            });
         }
-        writeln!(out, "{line}")
+        text.push('\n');
     }
 }

@@ -15,11 +15,12 @@ use super::options::Options;
 use super::plan::Plan;
 use super::sizing::spread;
 use super::{CLUSTER, values};
-use crate::values::own_name;
 
 /// What is known only when the job starts.
 const FACTS: &str = "SLURM_JOB_ID=id,SLURM_JOBID=id,SLURM_NODELIST=nodes,SLURM_JOB_NODELIST=nodes,SLURMD_NODENAME=node,\
-    SLURM_ARRAY_JOB_ID=array,SLURM_ARRAY_TASK_ID=index,SLURM_JOB_ACCOUNT=queue,SLURM_RESTART_COUNT=restarts";
+    SLURM_ARRAY_JOB_ID=array,SLURM_ARRAY_TASK_ID=index,SLURM_JOB_ACCOUNT=queue,SLURM_RESTART_COUNT=restarts,\
+    SLURM_JOB_USER=user";
+const DEFAULT_PARTITION: &str = "SLURM_JOB_PARTITION=partition";
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Environment(pub(super) BTreeMap<OsString, OsString>);
@@ -37,9 +38,9 @@ pub(super) fn show_counts(counts: impl Iterator<Item = u64>) -> String {
 }
 
 /// Those of `--export`, between the commas that are outside quotes.
-fn export_items(options: &Options) -> Vec<&str> {
+fn export_items(options: &Options) -> Result<Vec<&str>> {
     let mut quote = None;
-    let is_between = move |character| {
+    let is_between = |character| {
         match quote {
             None if "'\"".contains(character) => quote = Some(character),
             Some(open) if open == character => quote = None,
@@ -47,16 +48,16 @@ fn export_items(options: &Options) -> Vec<&str> {
         }
         character == ',' && quote.is_none()
     };
-    options.get("export").unwrap_or("ALL").split(is_between).collect()
+    let items = options.get("export").unwrap_or("ALL").split(is_between).collect_vec();
+    let is_doubtful = quote.is_some() && items.last().is_some_and(|it| it.contains(','));
+    anyhow::ensure!(!is_doubtful, "a quote in --export is not closed");
+    Ok(items)
 }
 
 impl Environment {
     /// As much of this process's as `--export` says.
     pub(super) fn exported(options: &Options) -> Result<Self> {
-        let items = export_items(options);
-        let is_open = |item: &&str| shlex::split(item).is_none();
-        let is_doubtful = items.last().is_some_and(|it| it.contains(',') && is_open(it));
-        anyhow::ensure!(!is_doubtful, "a quote in --export is not closed");
+        let items = export_items(options)?;
         let is_all = items.iter().any(|it| it.eq_ignore_ascii_case("all"));
         let wants_login = options.has("get-user-env") || (!is_all && options.command == "sbatch");
         let mut environment =
@@ -121,11 +122,11 @@ impl Environment {
     /// In place of those of any job that this process is in.
     pub(super) fn describe(
         &mut self,
-        Plan { job, layout, partition }: &Plan,
+        Plan { job, layout }: &Plan,
         options: &Options,
     ) -> Result<()> {
         if super::srun::inherited_job().is_some() {
-            let stated = export_items(options).into_iter().filter_map(|it| it.split_once('='));
+            let stated = export_items(options)?.into_iter().filter_map(|it| it.split_once('='));
             let kept = stated.map(|it| it.0).chain(["SLURM_CONF"]).collect_vec();
             self.0.retain(|name, _| {
                 !name.as_bytes().starts_with(b"SLURM") || kept.iter().any(|it| name == it)
@@ -134,11 +135,15 @@ impl Environment {
         let (nodes, cpus) = (u64::from(job.nodes), job.millicpus.div_ceil(MILLICPUS_PER_CPU));
         let tasks =
             layout.tasks.unwrap_or(nodes * (cpus / layout.cpus_per_task.unwrap_or(1)).max(1));
-        self.set(ALIASES, FACTS);
+        match job.notes.get("partition") {
+            Some(partition) => {
+                self.set(ALIASES, FACTS);
+                self.set("SLURM_JOB_PARTITION", partition);
+            }
+            None => self.set(ALIASES, format!("{FACTS},{DEFAULT_PARTITION}")),
+        }
         self.set("SLURM_CLUSTER_NAME", CLUSTER);
         self.set("SLURM_JOB_NAME", job.name.as_deref().unwrap_or_default());
-        self.set("SLURM_JOB_PARTITION", partition);
-        self.set("SLURM_JOB_USER", own_name());
         self.set("SLURM_JOB_UID", geteuid());
         self.set("SLURM_SUBMIT_HOST", crate::commands::daemon::host_name()?);
         self.0.insert("SLURM_SUBMIT_DIR".into(), std::env::current_dir()?.into());

@@ -38,7 +38,6 @@ pub(super) const ESSENTIAL: &str = "bb bbf container export-file gid gpus-per-so
 pub(super) struct Plan {
     pub(super) job: NewJob,
     pub(super) layout: Layout,
-    pub(super) partition: String,
 }
 
 impl Plan {
@@ -47,14 +46,13 @@ impl Plan {
         connection: &mut Connection,
         orders: Orders,
     ) -> Result<Self> {
-        let partitions = Partitions::read(connection)?;
         let mut job = NewJob {
             key: uuid::Uuid::now_v7().into_bytes(),
             name: options
                 .get("job-name")
                 .filter(|it| !it.trim().is_empty())
                 .map(|it| it.trim().to_owned()),
-            constraint: constraint(options, &partitions)?,
+            constraint: constraint(options, connection)?,
             only_nodes: node_names(options, "nodelist")?.into_iter().collect(),
             except_nodes: node_names(options, "exclude")?.into_iter().collect(),
             time_limit_ms: options.read("time", values::time_limit)?.filter(|&it| it > 0),
@@ -120,8 +118,7 @@ impl Plan {
         job.notes.extend(layout.tasks.map(|it| ("ntasks".to_owned(), it.to_string())));
         // Of a range of nodes, the least is always taken.
         options.accept(&["use-min-nodes"]);
-        let partition = options.get("partition").unwrap_or(&partitions.default).to_owned();
-        Ok(Self { job, layout, partition })
+        Ok(Self { job, layout })
     }
 }
 
@@ -139,19 +136,24 @@ pub(super) fn submit(connection: &mut Connection, job: NewJob, command: &str) ->
     }
 }
 
-fn constraint(options: &Options, known: &Partitions) -> Result<Option<String>> {
-    let partitions = options
-        .get("partition")
-        .into_iter()
-        .flat_map(|it| it.split(','))
-        .filter(|it| !it.is_empty())
-        .collect_vec();
-    if let Some(unknown) = partitions.iter().find(|&it| !known.all().contains(it)) {
+/// The labels of which a node needs one, unless any node will do.
+fn partitions(options: &Options, connection: &mut Connection) -> Result<Option<String>> {
+    let named = options.get("partition").into_iter().flat_map(|it| it.split(','));
+    let named = named.filter(|it| !it.is_empty()).collect_vec();
+    if named.is_empty() {
+        return Ok(None);
+    }
+    let known = Partitions::read(connection)?;
+    if let Some(unknown) = named.iter().find(|&it| !known.all().contains(it)) {
         let cause =
             format!("{}invalid partition specified: {unknown}", options.place_of("partition"));
         return Err(rejection("Invalid partition name specified", Some(cause)));
     }
-    let partitions = (!partitions.contains(&&*known.default)).then(|| partitions.join("|"));
+    Ok((!named.contains(&&*known.default)).then(|| named.join("|")))
+}
+
+fn constraint(options: &Options, connection: &mut Connection) -> Result<Option<String>> {
+    let partitions = partitions(options, connection)?;
     // Slurm reads `a&b|c` from the left and we would not, so that needs its parentheses.
     let features = options.read("constraint", |text| {
         let clauses = text

@@ -213,7 +213,6 @@ fn sbatch(options: &mut Options, orders: Orders) -> Result<u8> {
     let job = build(options, &mut connection, orders, command, |job| {
         let usual = if job.array.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         job.output.get_or_insert_with(|| usual.as_bytes().to_vec().into());
-        job.notes.insert("batch".to_owned(), "1".to_owned());
     })?;
     let (waits, is_test) = (options.has("wait"), options.has("test-only"));
     options.finish(plan::ESSENTIAL)?;

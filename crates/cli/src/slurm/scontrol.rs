@@ -331,7 +331,7 @@ fn job(entry: Entry, detail: &JobDetail) -> Vec<String> {
         format!(
             "Requeue={} Restarts={restarts} BatchFlag={} ExitCode={}",
             u8::from(!detail.protected),
-            entry.note("batch", "0"),
+            entry.note("batch", "1"),
             entry.exit_code()
         ),
         format!("RunTime={} TimeLimit={}", show_length(entry.elapsed(), true), entry.limit(true)),

@@ -202,6 +202,16 @@ impl Selection {
         connection: &mut Connection,
         default_partition: &str,
     ) -> Result<Vec<JobRow>> {
+        Ok(self.pages(connection, default_partition, |rows| rows)?.into_iter().flatten().collect())
+    }
+
+    /// The same in parts, each of which `digest` is given as soon as it has come.
+    pub(super) fn pages<T>(
+        &self,
+        connection: &mut Connection,
+        default_partition: &str,
+        digest: impl Fn(Vec<JobRow>) -> T,
+    ) -> Result<Vec<T>> {
         let ours =
             fields::STATES.iter().filter(|it| self.states.contains(&it.0)).filter_map(|it| it.2);
         let states: Vec<State> = ours.collect();
@@ -219,6 +229,13 @@ impl Selection {
             arrays: if self.names_tasks() { Arrays::Tasks } else { self.arrays },
             ..JobFilter::default()
         };
+        let digest = |mut rows: Vec<JobRow>| {
+            rows.retain(|it| self.includes(it, default_partition));
+            digest(rows)
+        };
+        if self.jobs.is_empty() {
+            return connection.all_jobs(&filter, digest);
+        }
         let mut found = Vec::new();
         for job in &self.jobs {
             found.extend(job.rows(connection, &filter)?);
@@ -226,10 +243,6 @@ impl Selection {
         // A task may be named both by itself and with its array.
         found.sort_by_key(|it| (it.id, Reverse(last_id(it))));
         found.dedup_by(|row, before| last_id(row) <= last_id(before));
-        if self.jobs.is_empty() {
-            found = connection.all_jobs(&filter)?;
-        }
-        found.retain(|it| self.includes(it, default_partition));
-        Ok(found)
+        Ok(vec![digest(found)])
     }
 }

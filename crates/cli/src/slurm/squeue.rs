@@ -1,9 +1,11 @@
 //! `squeue`.
 
+use std::cmp::Reverse;
 use std::io::Write;
+use std::ops::Range;
 
 use anyhow::{Result, anyhow, ensure};
-use apportion_api::{Arrays, State};
+use apportion_api::{Arrays, JobRow, State};
 use apportion_front::time;
 use apportion_notation::policy::Orders;
 use itertools::Itertools;
@@ -15,6 +17,7 @@ use super::options::Options;
 use super::selection::{JobName, Selection};
 use super::values::{show_length, show_now, show_time};
 use super::{CLUSTER, Command, Verbatim, connect};
+use crate::connection::Connection;
 use crate::table::stdout;
 
 pub(super) const COMMAND: Command = Command {
@@ -32,6 +35,7 @@ pub(super) const MIN_JOB_AGE_S: u64 = 300;
 const USUAL: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
 const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
 const START: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %R";
+const USUAL_ORDER: &str = "P,t";
 /// Each takes a request for each job, so it is only for the first so many.
 const MOST_FORECASTS: usize = 100;
 
@@ -137,68 +141,112 @@ fn squeue(options: &Options, _: Orders) -> Result<u8> {
     selection.alive_since = selection.jobs.is_empty().then(lately);
     let folds = !options.has("array") && !selection.names_tasks();
     selection.arrays = if folds { Arrays::Folded } else { Arrays::Tasks };
-    let order = options.get("sort");
+    let order = options.get("sort").unwrap_or(USUAL_ORDER).split(',');
+    let order: Vec<_> = order.map(Criterion::read).try_collect()?;
     options.accept(&["all", "local", "hide", "only-job-state"]);
     options.finish("iterate json licenses reservation steps yaml")?;
 
     let mut connection = connect()?;
     let partition = Partitions::read(&mut connection)?.default;
-    let mut rows = selection.rows(&mut connection, &partition)?;
-    if let ([job], []) = (&selection.jobs[..], &rows[..]) {
-        ensure!(!job.resolve(&mut connection)?.is_empty(), unknown_job());
-    }
-    for row in rows
-        .iter_mut()
-        .filter(|it| forecasts && it.state == State::Pending)
-        .unique_by(|it| it.array.unwrap_or(it.id))
-        .take(MOST_FORECASTS)
-    {
-        row.started = connection.why(row.id)?.forecast.map(|it| it.start);
-    }
-    let mut entries = fields::entries(&rows, &partition, folds).collect_vec();
-    match order {
-        Some(order) => sort(&mut entries, order)?,
-        None => entries.sort_by_cached_key(|it| {
-            (fields::partition(it.row, &partition), fields::state(it.row).1)
-        }),
-    }
     let is_private =
         columns.all.iter().any(|it| ["workdir", "command", "stdout"].contains(&it.field.names));
+    let style = Style { columns: &columns, order: &order };
+    // Most rows become text as they come, so that a long listing needs little memory. The rest need
+    // further requests, or the tasks that follow them.
+    let pages = selection.pages(&mut connection, &partition, |mut rows| {
+        let is_late = |it: &mut JobRow| forecasts || is_private || (folds && it.index.is_some());
+        let (late, mut passages) = (rows.extract_if(.., is_late).collect_vec(), Vec::new());
+        fields::entries(&rows, &partition, folds).for_each(|it| style.add(&it, &mut passages));
+        (passages, late)
+    })?;
+    let (passages, rows): (Vec<_>, Vec<_>) = pages.into_iter().unzip();
+    let mut passages = passages.into_iter().flatten().collect_vec();
+    let mut rows = rows.into_iter().flatten().collect_vec();
+    if let ([job], [], []) = (&selection.jobs[..], &passages[..], &rows[..]) {
+        ensure!(!job.resolve(&mut connection)?.is_empty(), unknown_job());
+    }
+    if forecasts {
+        add_forecasts(&mut rows, &mut connection)?;
+    }
+    for entry in fields::entries(&rows, &partition, folds) {
+        let private =
+            is_private.then(|| connection.job(entry.row.id)).transpose()?.and_then(|it| it.private);
+        style.add(&Entry { private: private.as_ref(), ..entry }, &mut passages);
+    }
+    passages.sort_by(|a, b| (&a.rank, a.ids.start).cmp(&(&b.rank, b.ids.start)));
+
     let mut out = stdout();
     if is_long && !options.has("noheader") {
         writeln!(out, "{}", show_now())?;
     }
     columns.write_headings(&mut out)?;
-    for entry in entries {
-        let private =
-            is_private.then(|| connection.job(entry.row.id)).transpose()?.and_then(|it| it.private);
-        let entry = Entry { private: private.as_ref(), ..entry };
-        columns.write(&mut out, columns.all.iter().map(|it| (it.field.value)(&entry)))?;
-    }
+    passages.iter().try_for_each(|it| out.write_all(it.text.as_bytes()))?;
     Ok(out.flush().map(|()| 0)?)
 }
 
-/// By letters such as `P,-M`.
-fn sort(entries: &mut [Entry], order: &str) -> Result<()> {
-    for key in order.split(',').rev() {
-        let letter = key.trim_start_matches(['-', '+']);
-        let field = FIELDS
-            .iter()
-            .find(|it| letter.starts_with(it.letter))
-            .ok_or_else(|| anyhow!("Invalid sort specification: {key}"))?;
-        let is_backwards = key.starts_with('-');
-        // Reversing before and after keeps the order of the keys that follow.
-        is_backwards.then(|| entries.reverse());
-        entries.sort_by_cached_key(|entry| {
-            let text = (field.value)(entry);
-            match field.letter {
-                'i' => (entry.row.id as i64, String::new()),
-                'M' | 'l' | 'L' => (text.len() as i64, text),
-                'm' => (entry.row.memory.unwrap_or(0) as i64, text),
-                _ => (text.parse().unwrap_or(0), text),
-            }
-        });
-        is_backwards.then(|| entries.reverse());
+fn add_forecasts(rows: &mut [JobRow], connection: &mut Connection) -> Result<()> {
+    let waiting = rows.iter_mut().filter(|it| it.state == State::Pending);
+    for row in waiting.unique_by(|it| it.array.unwrap_or(it.id)).take(MOST_FORECASTS) {
+        row.started = connection.why(row.id)?.forecast.map(|it| it.start);
     }
     Ok(())
+}
+
+/// A field to sort by.
+struct Criterion {
+    field: &'static Field<Value>,
+    is_backwards: bool,
+}
+
+/// Where an entry comes by one criterion.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    Forwards((i64, String)),
+    Backwards(Reverse<(i64, String)>),
+}
+
+impl Criterion {
+    /// From a letter such as `P` or `-M`.
+    fn read(text: &str) -> Result<Self> {
+        let letter = text.trim_start_matches(['-', '+']);
+        let field = FIELDS.iter().find(|it| letter.starts_with(it.letter));
+        let field = field.ok_or_else(|| anyhow!("Invalid sort specification: {text}"))?;
+        Ok(Self { field, is_backwards: text.starts_with('-') })
+    }
+
+    fn key(&self, entry: &Entry) -> Key {
+        let text = (self.field.value)(entry);
+        let key = match self.field.letter {
+            'i' => (entry.row.id as i64, String::new()),
+            'M' | 'l' | 'L' => (text.len() as i64, text),
+            'm' => (entry.row.memory.unwrap_or(0) as i64, text),
+            _ => (text.parse().unwrap_or(0), text),
+        };
+        if self.is_backwards { Key::Backwards(Reverse(key)) } else { Key::Forwards(key) }
+    }
+}
+
+/// The lines of jobs that follow one another in any order that has their rank.
+struct Passage {
+    rank: Vec<Key>,
+    ids: Range<u64>,
+    text: String,
+}
+
+struct Style<'a> {
+    columns: &'a Columns<Value>,
+    order: &'a [Criterion],
+}
+
+impl Style<'_> {
+    fn add(&self, entry: &Entry, passages: &mut Vec<Passage>) {
+        let (id, rank) = (entry.row.id, self.order.iter().map(|it| it.key(entry)).collect());
+        let passage = match passages.last_mut() {
+            Some(last) if last.ids.end == id && last.rank == rank => last,
+            _ => passages.push_mut(Passage { rank, ids: id..id, text: String::new() }),
+        };
+        passage.ids.end += 1;
+        let cells = self.columns.all.iter().map(|it| (it.field.value)(entry));
+        self.columns.add_line(&mut passage.text, cells, false);
+    }
 }

@@ -242,3 +242,40 @@ fn a_job_gets_what_slurms_manual_says() {
     assert_eq!(slurm(&site, &line).ok(), "BeginTime\n");
     assert_eq!(slurm(&site, "sacct -nXP -S now-1hour -s R -o state | uniq").ok(), "COMPLETED\n");
 }
+
+#[test]
+fn a_listing_of_many_pages_has_each_job_once_and_in_order() {
+    let site = Site::up("--cpus 1", "");
+    let hold = |options| sbatch(&site, &format!("-H {options}"), "true");
+    let (first, array, middle) = (hold("-J b"), hold("-J c -a 1-1300"), hold("-J a"));
+    let (sparse, last) = (hold("-J b -a 1-1400:2"), hold("-J b"));
+    let listed = |options: &str| slurm(&site, &format!("squeue -h {options}")).ok();
+    let tasks = |array: u64, count| array + 1..=array + count;
+    let ids = [first].into_iter().chain(tasks(array, 1300)).chain([middle]);
+    let mut ids: Vec<_> = ids.chain(tasks(sparse, 700)).chain([last]).collect();
+    let lines = |ids: &[u64]| ids.iter().map(|it| format!("{it}\n")).collect::<String>();
+    assert_eq!(listed("-r -o %A"), lines(&ids));
+    ids.reverse();
+    assert_eq!(listed("-r -o %A -S -i"), lines(&ids));
+    assert_eq!(listed("-o %F"), lines(&[first, array, middle, sparse, last]));
+    assert_eq!(listed("-o %F -S j"), lines(&[middle, first, sparse, last, array]));
+}
+
+#[test]
+fn the_default_partition_follows_the_nodes_labels() {
+    let mut site = Site::server("");
+    site.join("one", "--cpus 1 --label fast --label rack=1");
+    let told = |site: &Site| {
+        let print = "printenv SLURM_JOB_PARTITION SLURM_JOB_USER";
+        let by_batch =
+            slurm(site, &format!("sbatch -QW -o told --wrap '{print}' && cat told")).ok();
+        assert_eq!(slurm(site, &format!("salloc -Q {print}")).ok(), by_batch);
+        by_batch
+    };
+    let user = slurm(&site, "id -un").ok();
+    assert_eq!(told(&site), format!("fast\n{user}"));
+    site.join("two", "--cpus 1");
+    assert_eq!(told(&site), format!("all\n{user}"));
+    site.run("node remove two").ok();
+    assert_eq!(told(&site), format!("fast\n{user}"));
+}

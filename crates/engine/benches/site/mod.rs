@@ -13,10 +13,6 @@ use apportion_engine::{
 };
 use fastrand::Rng;
 
-/// As the program has it.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const GIB: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]

@@ -65,7 +65,7 @@ impl Reservations {
         self.current.iter().map(|reservation| reservation.shape)
     }
 
-    pub(super) fn holders(&self) -> impl Iterator<Item = JobId> {
+    pub(crate) fn holders(&self) -> impl Iterator<Item = JobId> {
         self.current.iter().map(|reservation| reservation.holder)
     }
 

@@ -14,7 +14,7 @@ pub use self::forecast::Forecast;
 pub use self::remedy::Change;
 pub use self::room::Room;
 use self::wait::Trial;
-pub use self::wait::{Exceeded, Origin, Shortage, Wait};
+pub use self::wait::{Exceeded, Origin, Plight, Shortage, Wait};
 use crate::accounts::AccountName;
 use crate::cycle::Outlook;
 use crate::engine::{Effect, Engine};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::accounts::{AccountName, BadgeId};
 use crate::allocation::{Part, Phase, total_of};
-use crate::backlog::Batch;
+use crate::backlog::{Batch, GroupKey};
 use crate::cluster::Horizon;
 use crate::engine::Engine;
 use crate::gates::Excess;
@@ -140,7 +140,20 @@ pub(super) struct Trial<'a> {
     pub(super) shape: &'a Shape,
 }
 
+/// Jobs that have the same one wait for the same reasons, until the engine is next changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Plight(GroupKey);
+
 impl Engine {
+    /// `None` if a job does not wait, or if something may hold for it alone.
+    pub fn plight(&self, job: JobId) -> Option<Plight> {
+        let batch = &self.backlog[self.backlog.batch_of(job)?];
+        let is_apart = !self.own_waits(batch, job)?.is_empty()
+            || self.reservations.holders().any(|it| it == job)
+            || self.allocations.is_spared(job);
+        (!is_apart).then(|| Plight(batch.group()))
+    }
+
     /// The first thing that keeps a job waiting after the last cycle. `None` if it does not wait.
     pub fn wait(&self, job: JobId) -> Option<Wait> {
         Some(self.waits_lazily(job)?.next().unwrap_or(Wait::Turn))

@@ -216,3 +216,24 @@ fn a_forecast_comes_true_if_jobs_run_to_their_limits_and_nothing_arrives() {
         }
     });
 }
+
+#[test]
+fn jobs_in_one_plight_wait_for_the_same_reasons() {
+    let alike = std::cell::Cell::new(0);
+    for_each_case(|random| {
+        let mut world = limited_world(random);
+        for _ in 0..10 {
+            submit_some(&mut world, random);
+            world.run_for(Duration::from_secs(random.u64(..400)));
+            let (engine, mut known) = (&world.engine, std::collections::BTreeMap::new());
+            let all = world.submissions.iter().flat_map(|it| it.jobs.first.0..=it.jobs.last().0);
+            for (job, plight) in all.map(JobId).filter_map(|it| Some((it, engine.plight(it)?))) {
+                if let Some(other) = known.insert(plight, job) {
+                    assert_eq!(engine.waits(job), engine.waits(other), "{job} and {other}");
+                    alike.update(|it| it + 1);
+                }
+            }
+        }
+    });
+    assert!(alike.get() > 0);
+}

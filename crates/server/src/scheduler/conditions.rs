@@ -207,9 +207,10 @@ impl Scheduler {
         };
         let (mut ids, mut from) = (Vec::new(), Some(0));
         while let Some(start) = from {
-            let (found, next) = self.store.search(&search, start, PAGE)?;
-            ids.extend(found.iter().filter(|it| it.job.name == job.name).map(|it| it.id));
-            from = next;
+            from = self.store.search(&search, start, PAGE, |found| {
+                ids.extend((found.job.name == job.name).then_some(found.id));
+                Ok(())
+            })?;
         }
         Ok(ids.into_iter())
     }

@@ -175,14 +175,8 @@ impl Scheduler {
         keys.map(|key| self.node_row(key)).collect()
     }
 
-    pub(crate) fn labels(&self) -> Response {
-        let nodes = self.nodes.iter().filter(|node| node.runs_jobs());
-        let (mut counts, mut all) = (BTreeMap::<&String, usize>::new(), 0);
-        for node in nodes {
-            node.record.labels.iter().for_each(|label| *counts.entry(label).or_default() += 1);
-            all += 1;
-        }
-        Response::Labels(counts.into_iter().map(|(it, count)| (it.clone(), count == all)).collect())
+    pub(crate) fn partitions(&self) -> Response {
+        Response::Partitions(self.nodes.partitions().to_vec())
     }
 
     fn node_row(&self, key: NodeKey) -> NodeStatus {

@@ -18,6 +18,7 @@ use nix::sys::signal::Signal;
 use serde_bytes::ByteBuf;
 
 use super::attempts::Running;
+use super::nodes::Nodes;
 use super::parts::Stage;
 use super::{Fault, Scheduler, not_for_pods};
 use crate::caller::Caller;
@@ -90,7 +91,7 @@ impl Scheduler {
             check_account: !self.nodes[running.parts[rank].node].is_origin(asked.origin.as_deref()),
             command: Arc::clone(command),
             variables: variables(submission, job, running)
-                .chain(aliases(&command.environment, submission, job, running, rank))
+                .chain(aliases(&command.environment, submission, job, (running, rank), &self.nodes))
                 .collect(),
             output: output.into(),
             errors: file(&stored.errors),
@@ -222,8 +223,8 @@ fn aliases(
     environment: &[u8],
     submission: &Submission,
     job: JobId,
-    running: &Running,
-    rank: usize,
+    (running, rank): (&Running, usize),
+    cluster: &Nodes,
 ) -> Vec<(String, String)> {
     let mut entries = environment.split(|&byte| byte == 0);
     let listed = entries.find_map(|it| {
@@ -236,6 +237,8 @@ fn aliases(
         "index" => submission.index(job.0).map(|it| it.to_string()),
         "node" => Some(nodes[rank].0.clone()),
         "nodes" => Some(nodes.iter().map(|(name, _)| name).join(",")),
+        "user" => Some(submission.job.submitter.clone()),
+        "partition" => cluster.partitions().first().cloned(),
         "queue" => Some(running.account.queue.clone()).filter(|it| !it.is_empty()),
         "restarts" => (running.number > 1).then(|| (running.number - 1).to_string()),
         _ => None,

@@ -1,5 +1,6 @@
 //! The nodes: what is on record of each, what its agent says, and so whether it takes jobs.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
@@ -15,6 +16,8 @@ use super::pods::POD_UID;
 use super::questions::Asker;
 use crate::pods::Closure;
 
+/// The default partition, unless all nodes have one label.
+const EVERY_NODE: &str = "all";
 /// Labels that start with this say whose jobs a node refuses, so that placement knows.
 pub(super) const BARRIER_PREFIX: &str = "runs=";
 
@@ -148,6 +151,8 @@ pub(super) struct Nodes {
     connections: u64,
     /// Those that the jobs in the engine know of.
     pub(super) kinds: BTreeSet<Accepts>,
+    /// Until some node's record changes.
+    partitions: OnceCell<Vec<String>>,
 }
 
 impl Index<NodeKey> for Nodes {
@@ -195,7 +200,20 @@ impl Nodes {
             *self.by_name.entry(record.name.clone()).or_insert(NodeKey(self.all.len() as u32 - 1))
         });
         self[key].record = record;
+        self.partitions.take();
         key
+    }
+
+    /// The labels that have no `=`. The first is one that all nodes have, or else stands for them all.
+    pub(super) fn partitions(&self) -> &[String] {
+        self.partitions.get_or_init(|| {
+            let labels = || self.iter().filter(|it| it.runs_jobs()).map(|it| &it.record.labels);
+            let all: BTreeSet<_> = labels().flatten().filter(|it| !it.contains('=')).collect();
+            let common = all.iter().find(|&&label| labels().all(|it| it.contains(label)));
+            let default = common.map_or(EVERY_NODE, |it| it);
+            let others = all.iter().map(|it| it.as_str()).filter(|&it| it != default);
+            [default].into_iter().chain(others).map(str::to_owned).collect()
+        })
     }
 
     pub(super) fn connect(&mut self, key: NodeKey) -> ConnectionId {
@@ -258,6 +276,7 @@ impl Scheduler {
     }
 
     pub(super) fn save_node(&mut self, key: NodeKey) -> apportion_store::Result<()> {
+        self.nodes.partitions.take();
         self.store.put_node(&self.nodes[key].record)
     }
 

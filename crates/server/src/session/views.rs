@@ -1,5 +1,6 @@
 //! Answers that change nothing, joined from the store and the engine.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,7 +98,7 @@ impl Session {
         let scheduler = &self.shared.scheduler;
         match listing {
             Listing::Nodes => self.survey(|it| Response::Nodes(it.node_rows())).await,
-            Listing::Labels => self.survey(|it| it.labels()).await,
+            Listing::Partitions => scheduler.read(|it| it.partitions()).await,
             Listing::Usage => self.survey(|it| Response::Usage(it.usage_rows())).await,
             Listing::SetAside => scheduler.read(|it| Response::SetAside(it.set_aside_rows())).await,
             Listing::Maintenance => {
@@ -213,19 +214,22 @@ impl Session {
             return Ok(rows);
         }
         let explain = self.shared.scheduler.read(|it| {
-            let outage = it.outage();
+            let (outage, mut known) = (it.outage(), BTreeMap::new());
             for row in rows.iter_mut().filter(|it| !it.state.has_ended()) {
                 // An array's last task stands for it.
                 let whole = row.tasks.filter(|_| row.index.is_none());
                 let job = JobId(row.id + whole.map_or(0, Progress::total));
-                let wait = it.engine.wait(job);
+                let words = |wait| (explain::kind_of_wait(&wait), explain::wait(&wait));
+                let find = || it.engine.wait(job).map(words);
+                let wait = match it.engine.plight(job) {
+                    Some(plight) => known.entry(plight).or_insert_with(find).clone(),
+                    None => find(),
+                };
                 // With no answer, a job has moved on since the store was read.
-                let wait = wait.or((row.state == State::Pending).then_some(engine::Wait::Turn));
-                match wait.filter(|_| row.waits()) {
+                let turn = || (row.state == State::Pending).then(|| words(engine::Wait::Turn));
+                match wait.or_else(turn).filter(|_| row.waits()) {
                     Some(wait) => {
-                        let (kind, reason) = it.unmet_condition(job).unwrap_or_else(|| {
-                            (explain::kind_of_wait(&wait), explain::wait(&wait))
-                        });
+                        let (kind, reason) = it.unmet_condition(job).unwrap_or(wait);
                         let reason = outage.clone().unwrap_or(reason);
                         let before = row.reason.take().map(|it| format!("; last time, {it}"));
                         row.reason = Some(reason + &before.unwrap_or_default());

@@ -17,9 +17,11 @@ on_each_database!(
 fn found(store: &Store, search: &Search) -> Vec<u64> {
     let (mut ids, mut from) = (Vec::new(), Some(if search.newest_first { u64::MAX } else { 0 }));
     while let Some(start) = from {
-        let (submissions, next) = store.search(search, start, 2).unwrap();
-        ids.extend(submissions.iter().map(|it| it.id));
-        from = next;
+        let add = |found: apportion_store::records::Submission| {
+            ids.push(found.id);
+            Ok(())
+        };
+        from = store.search(search, start, 2, add).unwrap();
     }
     ids
 }

@@ -53,7 +53,7 @@ pub(super) fn detach(state: &Path) -> Result<()> {
         std::thread::sleep(LOOK_AGAIN);
     }
     // It has said all that it has to by the time that it answers.
-    Connection::open(Some(state))?.labels()?;
+    Connection::open(Some(state))?.partitions()?;
     let mut text = String::new();
     said.read_to_string(&mut text)?;
     text.lines().filter(|it| !it.starts_with("in another terminal")).for_each(say);

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{absolute, program};
 use crate::values::{self, Sizes};
 
-/// The options of a node, all of which are [kept](super::kept).
+// The options of a node, all of which are kept.
 #[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
 pub(super) struct NodeOptions {
     #[command(flatten)]
@@ -26,7 +26,7 @@ pub(super) struct NodeOptions {
     pub(super) surroundings: Surroundings,
 }
 
-/// What a node offers, where that is not what is detected.
+// What a node offers, where that is not what is detected.
 #[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "What to offer, instead of all that is detected")]
@@ -47,7 +47,7 @@ pub(crate) struct Offer {
     labels: Vec<String>,
 }
 
-/// What a node does around its jobs.
+// What a node does around its jobs.
 #[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Around jobs")]

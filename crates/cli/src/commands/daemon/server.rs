@@ -57,7 +57,7 @@ pub(crate) struct ServerAlone {
     upkeep: Upkeep,
 }
 
-/// The options of a server that are [kept](super::kept).
+// The options of a server that are kept.
 #[derive(Debug, Default, Args, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct Upkeep {
