@@ -10,6 +10,10 @@ use std::time::Instant;
 use apportion_engine::{OrderBy, Policy};
 use apportion_sim::Scenario;
 
+/// As the program has it, once it is large.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The waits of the median user, of light users, of the mean job and of the longest, in seconds.
 fn replay(name: &str, scenario: &Scenario, policy: &Policy) -> [f64; 4] {
     let start = Instant::now();

@@ -182,7 +182,8 @@ fn backlog(site: &Site, sides: &Commands, figures: &mut Figures) {
         figures.add_rate("submissions", "/bin/true", SUBMISSIONS, bare);
     }
     let all = site.jobs("");
-    let unheld = all.iter().filter(|it| it["wait"] != "held").map(|it| it["id"].to_string());
+    let unheld = all.iter().filter(|it| it["state"] == "pending" && it["wait"] != "held");
+    let unheld = unheld.map(|it| it["id"].to_string());
     run(site.command("cancel").args(unheld)).ok();
     let listing = |command: &dyn Fn(&str) -> Command, options: &[&str]| {
         run(command("squeue").arg("--noheader").args(options)).ok()
@@ -192,14 +193,14 @@ fn backlog(site: &Site, sides: &Commands, figures: &mut Figures) {
         std::thread::scope(|scope| (0..2).for_each(|_| drop(scope.spawn(|| hold(command, half)))));
     }
     // A job that waits for room takes us longer to list than one that is held.
-    let held = listing(&sides[0].1, &["--format", "%i"]);
+    let held = listing(&sides[0].1, &["--states", "PD", "--format", "%i"]);
     run(site.command("release").args(held.lines())).ok();
     // Slurm is still writing its state.
     std::thread::sleep(Duration::from_secs(10));
     for (_, (side, command)) in (0..3 * ROUNDS).cartesian_product(sides) {
         let mut all = String::new();
         figures.add("listing", side, timed(|| all = listing(command, &[])).as_secs_f64() * 1e3);
-        assert_eq!(all.lines().count(), WAITING as usize);
+        assert_eq!(all.matches(" PD ").count(), WAITING as usize);
         let id = all.split_whitespace().next().expect("a line starts with its id");
         figures.add("one", side, timed(|| listing(command, &["-j", id])).as_secs_f64() * 1e3);
     }

@@ -13,6 +13,10 @@ use apportion_engine::{
 };
 use fastrand::Rng;
 
+/// As the program has it, once it is large.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const GIB: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]
