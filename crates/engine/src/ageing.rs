@@ -92,6 +92,16 @@ impl Ageing {
         lines.filter_map(|(&user, line)| Some((user, line.front()?, &mut line.arrears)))
     }
 
+    /// Each user's arrears, and when their line last moved, in no order.
+    pub(crate) fn lines(&self) -> impl Iterator<Item = (MemberId, Arrears, Time)> {
+        self.lines.iter().map(|(&user, line)| (user, line.arrears, line.last_moved))
+    }
+
+    /// Does nothing for a user who has no jobs on offer.
+    pub(crate) fn restore(&mut self, user: MemberId, arrears: Arrears, last_moved: Time) {
+        self.update(user, |line| (line.arrears, line.last_moved) = (arrears, last_moved));
+    }
+
     fn update(&mut self, user: MemberId, change: impl FnOnce(&mut Line)) {
         let line = self.lines.entry(user).or_default();
         let before = line.oldest();

@@ -5,12 +5,15 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use crate::backlog::BatchId;
 use crate::engine::Engine;
 use crate::history::Fading;
 use crate::order::OrderBy;
 use crate::time::Time;
-use crate::tree::{Member, MemberId};
+use crate::tree::{Member, MemberId, ROOT, Step};
+use crate::usage::UsageSnapshot;
 
 /// Holdings within this part of a due count as the due. The rest is the rounding of whole jobs.
 const ROUNDING: f64 = 0.25;
@@ -44,6 +47,15 @@ impl Arrears {
     }
 }
 
+/// How a user who has jobs waiting has fared, as it is kept over a restart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lag {
+    /// In seconds of the whole cluster. Below zero they have had more than their due.
+    pub owed: f64,
+    /// When a job like their oldest last started or ended.
+    pub last_moved: Time,
+}
+
 /// The oldest submission of a user who has waited `backfill.age`, and may go ahead of the order.
 #[derive(Clone, Copy)]
 pub(crate) struct Overdue {
@@ -53,6 +65,27 @@ pub(crate) struct Overdue {
 }
 
 impl Engine {
+    /// In order of path.
+    pub(crate) fn lags(&self) -> Vec<(Vec<Step>, Lag)> {
+        let lags = self.ageing.lines().map(|(user, arrears, last_moved)| {
+            let owed = arrears.owed + arrears.shortfall * (self.now - arrears.at).as_secs_f64();
+            (self.path_of(user), Lag { owed, last_moved })
+        });
+        lags.sorted_by(|a, b| a.0.cmp(&b.0)).collect()
+    }
+
+    /// Follows [`Self::restore_usage`], once the jobs that wait have been submitted again.
+    pub fn restore_lags(&mut self, snapshot: &UsageSnapshot) {
+        self.settle();
+        for (path, lag) in &snapshot.lags {
+            let child = |parent: MemberId, step| self.tree[parent].children.get(step).copied();
+            if let Some(user) = path.iter().try_fold(ROOT, child) {
+                let arrears = Arrears { owed: lag.owed, at: self.now, ..Arrears::default() };
+                self.ageing.restore(user, arrears, lag.last_moved);
+            }
+        }
+    }
+
     /// Brings the accounts up to date with new dues, and lines up the overdue.
     pub(crate) fn reckon_arrears(&mut self) {
         let Some(age) = self.age_of_arrears() else { return self.ageing.overdue.clear() };

@@ -40,6 +40,7 @@ mod usage;
 pub use accounts::AccountName;
 pub use admission::Refusal;
 pub use allocation::Part;
+pub use arrears::Lag;
 pub use audit::Stage;
 pub use cluster::{NodeId, NodeSpec};
 pub use constraint::{Constraint, LabelTest};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::accounts::{Account, AccountName};
+use crate::arrears::Lag;
 use crate::engine::Engine;
 use crate::history::{Fading, Meter};
 use crate::policy::{Credential, Factor, Identity, UsageBase};
@@ -88,6 +89,8 @@ pub struct UsageSnapshot {
     pub tags: Vec<(Credential, String, History)>,
     /// When the work that evictions have lost will have been earned back.
     pub budget_repaid: Time,
+    /// Of the users who have jobs waiting, by their paths.
+    pub lags: Vec<(Vec<Step>, Lag)>,
 }
 
 impl Engine {
@@ -309,9 +312,8 @@ impl Engine {
                 .then(|| parts().map(|it| catalog.named(it)).collect::<History>())
         };
         let members = self.tree.members.iter().filter_map(|(id, member)| {
-            let step = |&it: &MemberId| (self.tree[it].role, self.tree[it].name.clone());
             let history = history(&member.meter, &member.held)?;
-            Some((self.tree.lineage(id).iter().map(step).collect(), history))
+            Some((self.path_of(id), history))
         });
         let tags =
             self.accounts.table.iter().filter(|(_, it)| it.is_tag()).filter_map(|(_, it)| {
@@ -329,7 +331,13 @@ impl Engine {
             members: members.collect(),
             tags: tags.collect(),
             budget_repaid: self.upkeep.budget.repaid,
+            lags: self.lags(),
         }
+    }
+
+    pub(crate) fn path_of(&self, member: MemberId) -> Vec<Step> {
+        let step = |&it: &MemberId| (self.tree[it].role, self.tree[it].name.clone());
+        self.tree.lineage(member).iter().map(step).collect()
     }
 
     /// Takes up history in an engine that was made at the snapshot's moment, and has its nodes.

@@ -7,7 +7,7 @@ use apportion_api::node::Accepts;
 use apportion_api::roster::Trust;
 use apportion_api::{Audience, Credentials, Warning};
 use apportion_engine::{
-    Constraint, Credential, Fading, History, JobId, JobRange, Owner, Request, Role, Step,
+    Constraint, Credential, Fading, History, JobId, JobRange, Lag, Owner, Request, Role, Step,
     Submission, Time, UsageSnapshot, Windows,
 };
 use apportion_notation::label;
@@ -126,7 +126,12 @@ pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
         }
         member
     };
-    let UsageSnapshot { at, fading, capacity, coverage, members, tags, budget_repaid } = snapshot;
+    let lag = |(path, Lag { owed, last_moved })| {
+        let records::MemberUsage { queues, user, .. } = member((path, History::new()));
+        Some(records::Lag { queues, user: user?, owed, last_moved: last_moved.millis() })
+    };
+    let UsageSnapshot { at, fading, capacity, coverage, members, tags, budget_repaid, lags } =
+        snapshot;
     let fading = match fading {
         Fading::Off => records::Fading::Off,
         Fading::HalfLife(half_life) => {
@@ -147,6 +152,7 @@ pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
         members,
         tags,
         budget_repaid: budget_repaid.millis(),
+        lags: lags.into_iter().filter_map(lag).collect(),
     }
 }
 
@@ -162,7 +168,12 @@ pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
     let tag = |(kind, name, history): (String, _, _)| {
         Some((Credential::TAGS.into_iter().find(|it| it.word() == kind)?, name, history))
     };
-    let records::Usage { at, fading, capacity, coverage, members, tags, budget_repaid } = usage;
+    let lag = |records::Lag { queues, user, owed, last_moved }| {
+        let path = queues.into_iter().map(|name| (Role::Queue, name)).chain([(Role::User, user)]);
+        (path.collect(), Lag { owed, last_moved: Time::from_millis(last_moved) })
+    };
+    let records::Usage { at, fading, capacity, coverage, members, tags, budget_repaid, lags } =
+        usage;
     let fading = match fading {
         records::Fading::Off => Fading::Off,
         records::Fading::HalfLife { ms } => Fading::HalfLife(Duration::from_millis(ms)),
@@ -180,6 +191,7 @@ pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
         members,
         tags,
         budget_repaid: Time::from_millis(budget_repaid),
+        lags: lags.into_iter().map(lag).collect(),
     }
 }
 

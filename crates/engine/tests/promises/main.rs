@@ -15,8 +15,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use apportion_engine::{
-    Fading, JobId, JobRange, NodeSpec, Owner, Policy, Queue, Request, Role, Share, Time, Wait,
-    Weight,
+    Engine, Fading, JobId, JobRange, NodeSpec, Owner, Policy, Queue, Request, Role, Share, Time,
+    Wait, Weight,
 };
 use fastrand::Rng;
 
@@ -538,4 +538,26 @@ fn a_restart_does_not_fill_the_budget() {
     assert_eq!(evictions_in(&mut first), 1);
     second.engine.restore_usage(&first.engine.usage_snapshot(first.now));
     assert_eq!(evictions_in(&mut second), 0);
+}
+
+#[test]
+fn a_restart_forgets_no_arrears() {
+    let owner = |user: &str| Owner { user: user.into(), app: "default".into(), ..Owner::default() };
+    let mut policy = Policy::default();
+    policy.reclaim.after = None;
+    let mut first = World::new(policy.clone(), vec![node(0, 4, 1, 0)]);
+    first.submit(&owner("bob"), &cpus(4), 1, None);
+    first.run_for(minutes(1));
+    first.submit(&owner("jane"), &cpus(2), 1, None);
+    first.run_for(minutes(100));
+    let snapshot = first.engine.usage_snapshot(first.now);
+    // She has been short of half the cluster.
+    assert!(matches!(&snapshot.lags[..], [(_, lag)] if (lag.owed - 3000.0).abs() < 1.0));
+
+    let mut second = Engine::new(first.now, policy);
+    second.set_node(first.now, &first.nodes[0]).unwrap();
+    second.restore_usage(&snapshot);
+    second.submit(first.now, &first.submissions[1]).unwrap();
+    second.restore_lags(&snapshot);
+    assert_eq!(second.usage_snapshot(first.now).lags, snapshot.lags);
 }

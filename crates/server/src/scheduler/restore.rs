@@ -84,6 +84,9 @@ impl Scheduler {
             from = last.tasks.end() + 1;
         }
         self.restore_frameworks()?;
+        if let Some(usage) = &usage {
+            self.engine.restore_lags(usage);
+        }
         // These repeat orders that are already on record, and go out when an agent reports.
         self.engine.take_effects();
         for key in self.nodes.keys() {

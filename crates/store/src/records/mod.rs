@@ -23,4 +23,4 @@ pub use self::frameworks::{Framework, FrameworkTask};
 pub use self::jobs::{Audience, Command, Condition, Counts, Job, Secrets, Submission};
 pub use self::nodes::{Accepts, Decree, Enrolment, Invitation, Node, Trust};
 pub use self::tokens::Token;
-pub use self::usage::{Fading, History, MemberUsage, Usage};
+pub use self::usage::{Fading, History, Lag, MemberUsage, Usage};

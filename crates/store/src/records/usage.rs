@@ -18,6 +18,18 @@ pub struct Usage {
     /// The kind (`group`, `class` or `qos`) and the name of each.
     pub tags: Vec<(String, String, History)>,
     pub budget_repaid: u64,
+    #[serde(default)]
+    pub lags: Vec<Lag>,
+}
+
+/// How a user with jobs waiting has fared in one queue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lag {
+    pub queues: Vec<String>,
+    pub user: String,
+    /// In seconds of the whole cluster.
+    pub owed: f64,
+    pub last_moved: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
