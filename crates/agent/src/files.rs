@@ -38,6 +38,25 @@ pub(crate) fn spare_folder(spare: &Path, uid: u32) -> PathBuf {
     spare.join(uid.to_string())
 }
 
+/// Whether a path that is missing would be on this machine's own disks. Anywhere else it would be
+/// shared, and so it is missing for the machine that named it too.
+pub(crate) fn would_be_local(path: &Path) -> bool {
+    /// By `statfs`: ext4, XFS, Btrfs, ZFS, F2FS, tmpfs, overlayfs, SquashFS and EROFS.
+    const LOCAL: [u32; 9] = [
+        0xef53,
+        0x5846_5342,
+        0x9123_683e,
+        0x2fc1_2fc1,
+        0xf2f5_2010,
+        0x0102_1994,
+        0x794c_7630,
+        0x7371_7368,
+        0xe0f5_e1e2,
+    ];
+    let nearest = path.ancestors().find_map(|it| rustix::fs::statfs(it).ok());
+    nearest.is_some_and(|it| LOCAL.contains(&(it.f_type as u32)))
+}
+
 fn locate(spare: &Path, log: &LogFile) -> PathBuf {
     spare_folder(spare, log.credentials.uid).join(path(&log.path))
 }

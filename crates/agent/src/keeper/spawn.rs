@@ -31,7 +31,7 @@ use super::journal::Record;
 use super::kernel::Failure;
 use super::steps::ChildEnds;
 use crate::cgroup::{self, Hierarchy};
-use crate::files::{path, spare_folder};
+use crate::files::{path, spare_folder, would_be_local};
 use crate::hook;
 
 /// Out of the way of the descriptors that scripts choose for themselves.
@@ -321,7 +321,7 @@ impl<'a> Prepared<'a> {
         let failure = |directory: &Path, error: io::Error| {
             let obstacle = match error.kind() {
                 _ if directory == spare => Obstacle::Node,
-                ErrorKind::NotFound => Obstacle::Directory,
+                ErrorKind::NotFound if would_be_local(directory) => Obstacle::Directory,
                 _ => obstacle_in(&error),
             };
             Failure::new(obstacle, &format!("enter {}", directory.display()), error)

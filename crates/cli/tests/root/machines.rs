@@ -147,6 +147,20 @@ fn run_and_logs_need_no_shared_file_system_and_a_lost_mount_fails_no_job() {
 }
 
 #[test]
+fn a_job_whose_shared_directory_is_gone_runs_nowhere_else() {
+    let mut site = cluster("");
+    let project = site.work.join("project");
+    run(Command::new("install").args(["-d", "-o", "bob"]).arg(&project)).ok();
+    // Like a network file system, this is not among those that are known to be local.
+    let mount = format!("mount -t ramfs none {}", site.work.display());
+    join(&mut site, "one", "", "--cpus 1", &mount);
+    let id =
+        run(crate::users::command_as(&site, "bob", "submit -- true").current_dir(project)).id();
+    assert_eq!(site.ended(id)["state"], "failed");
+    assert!(site.reason(id).contains("cannot enter"), "{}", site.reason(id));
+}
+
+#[test]
 fn what_a_hook_mounts_in_a_scratch_folder_is_never_removed_with_it() {
     let mut site = site_with_accounts();
     let mount =
