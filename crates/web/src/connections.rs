@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use tokio::task::AbortHandle;
 use tokio_rustls::TlsAcceptor;
 
 use crate::certificate::Certificate;
+use crate::owner;
 
 /// Beyond this many, the oldest is closed. On loopback there is no address to tell them apart by.
 const MOST_STRANGERS: usize = 512;
@@ -30,9 +31,18 @@ const LARGEST_HEAD: usize = 64 << 10;
 #[derive(Debug)]
 pub(crate) struct Connection {
     /// Our own address.
-    pub(crate) local: IpAddr,
+    pub(crate) local: SocketAddr,
+    peer: SocketAddr,
+    owner: OnceLock<Option<u32>>,
     /// Its place among its user's, once it has shown a token.
     pub(crate) permit: OnceLock<OwnedSemaphorePermit>,
+}
+
+impl Connection {
+    /// The uid of whoever made it, if they are on this machine and have not hung up.
+    pub(crate) fn owner(&self) -> Option<u32> {
+        *self.owner.get_or_init(|| owner::uid_at(self.peer, self.local))
+    }
 }
 
 pub(crate) async fn serve(
@@ -75,7 +85,9 @@ fn prepare(stream: &TcpStream) -> io::Result<Connection> {
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_user_timeout(Some(PATIENCE))?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PATIENCE))?;
-    Ok(Connection { local: stream.local_addr()?.ip().to_canonical(), permit: OnceLock::new() })
+    let [local, peer] = [stream.local_addr()?, stream.peer_addr()?]
+        .map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()));
+    Ok(Connection { local, peer, owner: OnceLock::new(), permit: OnceLock::new() })
 }
 
 async fn speak(

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use apportion_server::{Ration, Session};
+use apportion_trust::peer;
 use axum::extract::Request;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
@@ -31,6 +32,8 @@ pub(crate) struct Guard {
     host: String,
     url: Uri,
     certificate: Option<Arc<Certificate>>,
+    /// It is on loopback, with neither a certificate nor a proxy.
+    is_bare: bool,
     /// By uid.
     allowances: Mutex<BTreeMap<u32, (Arc<Semaphore>, Ration)>>,
 }
@@ -40,8 +43,13 @@ pub(crate) fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Opti
 }
 
 impl Guard {
-    pub(crate) fn new(host: String, url: Uri, certificate: Option<Arc<Certificate>>) -> Self {
-        Self { host, url, certificate, allowances: Mutex::default() }
+    pub(crate) fn new(
+        host: String,
+        url: Uri,
+        certificate: Option<Arc<Certificate>>,
+        is_bare: bool,
+    ) -> Self {
+        Self { host, url, certificate, is_bare, allowances: Mutex::default() }
     }
 
     /// Any port will do, since a tunnel changes it.
@@ -78,6 +86,24 @@ impl Guard {
             )),
             false => Ok(()),
         }
+    }
+
+    /// Anyone here can take the port while the server is down, and be sent the tokens of programs
+    /// that go on calling. So those must be of no use to them.
+    fn check_bearer(&self, session: &Session, connection: &Connection) -> Result<(), Problem> {
+        let may_bear = |uid| uid == session.credentials().uid || peer::is_privileged(uid);
+        if !self.is_bare
+            || !session.has_lasting_powers()
+            || connection.owner().is_some_and(may_bear)
+        {
+            return Ok(());
+        }
+        let message = format!(
+            "without TLS, this token works only for processes of {} or root; \
+             make one as the user who will use it, or a --read-only one",
+            session.user()
+        );
+        Err(Problem::new(StatusCode::FORBIDDEN, "forbidden", message))
     }
 
     fn check_allowance(
@@ -125,7 +151,7 @@ pub(crate) async fn guard(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    app.guard.check_source(request.headers(), connection.local)?;
+    app.guard.check_source(request.headers(), connection.local.ip())?;
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     let wants_page = is_read
         && text(request.headers(), header::ACCEPT).is_some_and(|it| it.contains("text/html"));
@@ -149,6 +175,7 @@ pub(crate) async fn guard(
         (_, Some(secret)) => secret.to_owned(),
     };
     let session = app.entrance.admit(&secret).await?;
+    app.guard.check_bearer(&session, &connection)?;
     app.guard.check_allowance(&session, &connection, is_read)?;
     request.extensions_mut().insert(session);
     Ok(next.run(request).await)

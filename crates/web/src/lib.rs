@@ -12,6 +12,7 @@ pub mod errand;
 mod guard;
 mod mesos;
 mod metrics;
+mod owner;
 mod pages;
 mod problem;
 
@@ -100,11 +101,12 @@ impl Site {
 
     /// Serves from another thread, until the process ends.
     pub fn serve(self, entrance: Entrance) -> Result<()> {
-        let Options { listener, certificate, host, orders, errand_arguments, .. } = self.options;
+        let Options { listener, certificate, host, url, orders, errand_arguments } = self.options;
+        let is_bare = certificate.is_none() && url.is_none();
         let certificate = certificate.map(Arc::new);
         let app = Arc::new(App {
             entrance,
-            guard: Guard::new(host, self.url.parse()?, certificate.clone()),
+            guard: Guard::new(host, self.url.parse()?, certificate.clone(), is_bare),
             orders,
             errands: Errands::new(errand_arguments),
             pages: pages::Cache::default(),

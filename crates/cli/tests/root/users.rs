@@ -266,3 +266,24 @@ fn each_job_has_a_keyring_of_its_own_and_one_with_no_limit_is_killed_first() {
         std::fs::read_to_string("/proc/self/oom_score_adj").unwrap()
     );
 }
+
+#[test]
+fn a_token_that_was_sent_to_a_squatter_on_the_port_is_of_no_use_to_them() {
+    let mut site = shared_machine("");
+    let token = |site: &Site, options| run_as(site, "bob", &format!("token create {options}")).ok();
+    let (full, read_only) = (token(&site, ""), token(&site, "--read-only"));
+    let url = site.api("").url + "/v1/jobs";
+    let answer = |user: &str, token: &str| {
+        let mut curl = Command::new("setpriv");
+        curl.args(["--reuid", user, "curl", "--silent", "--noproxy", "*", &url, "--header"]);
+        run(curl.arg(format!("Authorization: Bearer {}", token.trim()))).ok()
+    };
+    assert!(answer("jane", &full).contains("only for processes of bob"));
+    for (user, token) in [("bob", &full), ("root", &full), ("jane", &read_only)] {
+        assert!(answer(user, token).contains("items"), "{user}");
+    }
+    // A proxy bears everyone's.
+    site.stop("up", Signal::SIGTERM);
+    site.start_up("--web-url https://head.example.org", "");
+    assert!(answer("jane", &full).contains("items"));
+}

@@ -35,6 +35,13 @@ impl Session {
         self.caller.token.as_ref().map(|it| it.id.as_str())
     }
 
+    /// Whether that token can do more than look, and will still be good after a restart.
+    pub fn has_lasting_powers(&self) -> bool {
+        let is_browsers =
+            |id| self.shared.keyring.lock().get(id).is_some_and(|it| it.kind == Kind::Browser);
+        !self.is_onlooker && self.token().is_some_and(|id| !is_browsers(id))
+    }
+
     /// The same caller, seeing only what everyone does.
     pub fn as_onlooker(&self) -> Self {
         Self { is_onlooker: true, ..self.clone() }
