@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use apportion_notation::document::{Document, LARGEST_FILE};
-use apportion_sim::Source;
+use apportion_sim::{LARGEST_LOG, Source};
 
 /// A file, or standard input for `-`.
 fn open(path: &Path) -> Result<Box<dyn Read>> {
@@ -35,6 +35,8 @@ pub(crate) fn document(path: &Path) -> Result<Document> {
 
 /// For a file that may be a log, which is too large to hold.
 pub(crate) fn source(path: &Path) -> Result<Source<'static>> {
+    let length = path.metadata().map_or(0, |it| it.len());
+    ensure!(length <= LARGEST_LOG, "{} is larger than {}GiB", path.display(), LARGEST_LOG >> 30);
     Ok(Source::open(&path.to_string_lossy(), open(path)?)?)
 }
 

@@ -11,7 +11,7 @@ mod scenario;
 mod timeline;
 
 pub use ledger::{JobRecord, Summary};
-pub use log::{Log, LoggedJob, Source, Unreadable, read_nodes};
+pub use log::{LARGEST_LOG, Log, LoggedJob, Source, Unreadable, read_nodes};
 pub use report::{Figures, Job, Placement, Report};
 pub use run::run;
 pub use scenario::Scenario;

@@ -3,6 +3,14 @@
 
 use std::process::Command;
 
+use apportion_api::keeper::AttemptId;
+use apportion_api::step::{NewStep, StepAddress};
+use apportion_api::{Client, Request};
+use apportion_store::records::{Amendments, Override, UserSetting};
+use apportion_store::{Location, Store};
+use nix::sys::signal::Signal;
+use serde_json::json;
+
 use crate::site::{Ran, Site, UNTIL_GO, run};
 
 /// Ends a process that works long or takes much, as one would that read all before it refused.
@@ -21,6 +29,17 @@ fn site() -> Site {
 
 fn many(count: usize, each: impl Fn(usize) -> String) -> String {
     (0..count).map(each).collect()
+}
+
+/// A capacity scheduler with one queue, and this.
+fn yarn(key: &str, value: &str) -> String {
+    let property = |(key, value)| {
+        format!(
+            "<property><name>yarn.scheduler.capacity.{key}</name><value>{value}</value></property>"
+        )
+    };
+    let all = [("root.queues", "a"), ("root.a.capacity", "100"), (key, value)].map(property);
+    format!("<configuration>{}</configuration>", all.concat())
 }
 
 #[test]
@@ -71,6 +90,12 @@ fn of_files() {
             ),
             "1000",
         ),
+        (import, yarn("queue-mappings", &many(5001, |it| format!("u:u{it}:a,"))), "5000 mappings"),
+        (
+            import,
+            yarn("root.accessible-node-labels", &many(61, |it| format!("l{it},"))),
+            "60 labels",
+        ),
         (import, many(1001, |it| format!("PartitionName=p{it} Nodes=ALL\n")), "1000"),
         (import, format!("Cluster - 'lab':QOS='{}q'", many(256, |it| format!("q{it},"))), "256"),
         (import, "FSDEPTH 7\n".repeat(500_001), "500000"),
@@ -82,6 +107,7 @@ fn of_files() {
         faults.extend((!is_refused).then(|| format!("{verb}, {cause}: {code} {stderr:.200}")));
     }
     assert!(faults.is_empty(), "{faults:?}");
+    run(&mut capped(&site, "truncate -s 9G input; apportion simulate input")).refused("8GiB");
     for verb in [check, import, simulate] {
         assert_eq!(run(&mut capped(&site, &format!("apportion {verb} /dev/zero"))).code, 1);
     }
@@ -89,9 +115,7 @@ fn of_files() {
 
 #[test]
 fn of_jobs() {
-    let mut site = site();
-    site.start_as("up", capped(&site, "exec apportion up --cpus 1"));
-    site.await_server();
+    let site = capped_site();
     site.run("slurm install .").ok();
     site.write("large.sh", "#".repeat(9 << 20));
     site.write("ranges", many(10_001, |it| format!(",{}", it * 2)));
@@ -127,4 +151,65 @@ fn of_jobs() {
     let line = "PATH=$PATH$(printf %0100000d 0 | tr 0 :) apportion run -- $(printf %0100000d 0)";
     assert_eq!(run(&mut capped(&site, line)).code, 127);
     assert_eq!(site.run("run -- echo well").ok(), "well\n");
+}
+
+fn capped_site() -> Site {
+    let mut site = site();
+    site.start_as("up", capped(&site, "exec apportion up --cpus 1"));
+    site.await_server();
+    site
+}
+
+#[test]
+fn of_settings_by_command() {
+    let mut site = capped_site();
+    site.stop("up", Signal::SIGTERM);
+    let mut store = Store::open(&Location::File(site.state.join("state.db"))).unwrap();
+    let setting = UserSetting::Factor;
+    let factor = |it| Override { user: format!("user{it}"), setting, value: 2.0, until: None };
+    let overrides = (0..100_000).map(factor).collect();
+    store.set_amendments(&Amendments { overrides, ..Amendments::default() }).unwrap();
+    store.commit().unwrap();
+    drop(store);
+    site.start_as("up", capped(&site, "exec apportion up"));
+    site.await_server();
+    site.run("usage set bob --factor 3").refused("100000 settings");
+    // There is a way back.
+    site.run("usage reset user7 --settings").ok();
+    site.run("usage set bob --factor 3").ok();
+}
+
+#[test]
+fn of_frameworks() {
+    let site = capped_site();
+    let api = site.api("");
+    let about = json!({"name": "many", "user": "", "failover_timeout": 600});
+    let call = json!({"type": "SUBSCRIBE", "subscribe": {"framework_info": about}});
+    let subscribe =
+        || api.send("POST /api/v1/scheduler", &[("Content-Type", "application/json")], &call);
+    let _streams = Vec::from_iter((0..100).map(|_| subscribe()));
+    let refusal = subscribe().body_mut().read_to_string().unwrap();
+    assert!(refusal.contains("you already have 100 frameworks"), "{refusal}");
+}
+
+#[test]
+fn of_steps() {
+    let site = capped_site();
+    let job = site.submit("", &format!("echo > started; {UNTIL_GO}"));
+    site.await_line("started");
+    let node = site.job(job)["nodes"][0].as_str().unwrap().to_owned();
+    let (arguments, directory) = (vec![b"/bin/true".to_vec().into()], b"/".to_vec().into());
+    let command = apportion_api::Command { arguments, directory, ..Default::default() };
+    let mut client = Client::connect(&site.state).unwrap();
+    // Each counts until its client has heard how it ended.
+    let mut start = |number: u128| {
+        let (attempt, key) = (AttemptId { job, number: 1 }, (number + 1).to_le_bytes());
+        let step = NewStep { command: command.clone(), gpus: None, terminal: None };
+        client.call(&Request::StartStep(
+            StepAddress { attempt, node: node.clone(), key },
+            step.into(),
+        ))
+    };
+    (0..1024).for_each(|it| drop(start(it).unwrap()));
+    assert!(start(1024).unwrap_err().to_string().contains("1024 steps"));
 }

@@ -62,8 +62,11 @@ impl Scheduler {
         let now = self.clock.now();
         self.amendments.maintenance.retain(|window| window.end > now.millis());
         let it = &self.amendments;
-        let adds =
-            !matches!(act, Administration::GiveBack { .. } | Administration::RemoveMaintenance(_));
+        let adds = match &act {
+            Administration::Usage(order) => order.settings.iter().any(|it| it.1.is_some()),
+            Administration::GiveBack { .. } | Administration::RemoveMaintenance(_) => false,
+            _ => true,
+        };
         let count = it.overrides.len() + it.set_aside.len() + it.maintenance.len();
         let done = match act {
             Administration::Nodes { names, action, reason } => {

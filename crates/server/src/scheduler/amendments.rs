@@ -12,11 +12,12 @@ impl Scheduler {
     pub(crate) fn amended(&self, stated: &Policy) -> Policy {
         let mut policy = stated.clone();
         for it in &self.amendments.overrides {
-            let user = policy.user(&it.user).cloned().unwrap_or_default();
+            let mut user = policy.user(&it.user).cloned().unwrap_or_default();
+            if it.user == ANY {
+                policy.users.values_mut().for_each(|user| apply(it, user, stated));
+            }
+            apply(it, &mut user, stated);
             policy.users.insert(it.user.clone(), user);
-            let chosen =
-                policy.users.iter_mut().filter(|(name, _)| it.user == ANY || **name == it.user);
-            chosen.for_each(|(_, user)| apply(it, user, stated));
         }
         for it in self.amendments.set_aside.iter().filter(|it| stated.has_queue(&it.queue)) {
             if policy.queue(&it.queue).is_none() {

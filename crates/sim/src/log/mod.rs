@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 
 pub use self::nodes::read_nodes;
 use self::sheet::Sheet;
-pub use self::source::{Source, Unreadable};
+pub use self::source::{LARGEST_LOG, Source, Unreadable};
 use crate::read::MOST_JOBS;
 use crate::scenario::Submitter;
 

@@ -9,7 +9,8 @@ use flate2::bufread::MultiGzDecoder;
 /// How much is read to tell what a file is.
 const OPENING: u64 = 256 << 10;
 const LONGEST_LINE: usize = 1 << 20;
-const LARGEST_LOG: u64 = 8 << 30;
+/// In bytes of text.
+pub const LARGEST_LOG: u64 = 8 << 30;
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 
 /// A log or a node list that cannot be read.
@@ -101,5 +102,19 @@ impl<R: Read> Read for Lines<R> {
                 return Ok(kept);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{self, Read};
+
+    use super::{LARGEST_LOG, Lines};
+
+    #[test]
+    fn text_without_end_is_refused_at_the_limit() {
+        let text = io::repeat(b'\n').take(1 << 20);
+        let mut lines = Lines { text, total: LARGEST_LOG - 1000, line: 0, after_return: false };
+        assert!(io::copy(&mut lines, &mut io::sink()).unwrap_err().to_string().contains("8GiB"));
     }
 }
