@@ -68,10 +68,10 @@ impl Agent {
             node.weaknesses.extend(weakness_of(cgroup.as_ref()).map(str::to_owned));
             let (gpus, detected) = (&checks.gpus, &checks.library.gpus);
             let unoffered = detected.iter().filter(|it| gpus.iter().all(|gpu| gpu.file != it.file));
-            let unoffered =
-                unoffered.filter_map(|it| gpus::device_of(it.file.as_ref()?).ok()).collect();
-            let devices = match closable_devices(cgroup.as_ref(), gpus, unoffered) {
-                Ok((devices, unoffered)) => {
+            let unoffered = unoffered.filter_map(|it| gpus::device_of(it.file.as_ref()?).ok());
+            let unoffered = Vec::from_iter(unoffered);
+            let devices = match closable_devices(cgroup.as_ref(), gpus, &unoffered) {
+                Ok(devices) => {
                     setup.unoffered = unoffered;
                     devices
                 }
@@ -124,12 +124,12 @@ fn weakness_of(cgroup: Option<&Hierarchy>) -> Option<&'static str> {
     }
 }
 
-/// Those of the GPUs that are offered, of which a broken one may have none; and `unoffered` itself.
+/// Those of the GPUs that are offered, of which a broken one may have none.
 fn closable_devices(
     cgroup: Option<&Hierarchy>,
     gpus: &[Gpu],
-    unoffered: Vec<Device>,
-) -> anyhow::Result<(Vec<Option<Device>>, Vec<Device>)> {
+    unoffered: &[Device],
+) -> anyhow::Result<Vec<Option<Device>>> {
     anyhow::ensure!(gpus.len() <= MOST_CLOSABLE_GPUS, "there are more than {MOST_CLOSABLE_GPUS}");
     let device = |gpu: &Gpu| match &gpu.file {
         Some(file) => Ok(Some(gpus::device_of(file)?)),
@@ -137,12 +137,12 @@ fn closable_devices(
         None => anyhow::bail!("--gpu-device does not name their devices"),
     };
     let devices = gpus.iter().map(device).collect::<anyhow::Result<Vec<_>>>()?;
-    let all = Vec::from_iter(devices.iter().flatten().chain(&unoffered).copied());
+    let all = Vec::from_iter(devices.iter().flatten().chain(unoffered).copied());
     if !all.is_empty() {
         let cgroup = cgroup.context("no cgroup is delegated")?;
         cgroup
             .try_closing(&all)
             .map_err(|it| anyhow::anyhow!("cannot close devices to a cgroup: {it}"))?;
     }
-    Ok((devices, unoffered))
+    Ok(devices)
 }

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
 
-use crate::labels::Labels;
 use crate::pod::Pod;
 use crate::rules::Selector;
 
@@ -42,9 +41,10 @@ impl Budgets {
     }
 
     /// Counts an eviction at once, since another may be decided before the watch tells of it.
-    pub(crate) fn spend(&mut self, namespace: &str, labels: &Labels) {
-        let all = self.0.get_mut(namespace).into_iter().flat_map(BTreeMap::values_mut);
-        for (_, allowed) in all.filter(|it| it.0.matches("", labels)) {
+    pub(crate) fn spend(&mut self, pod: &Pod) {
+        let all =
+            self.0.get_mut(&pod.reference.namespace).into_iter().flat_map(BTreeMap::values_mut);
+        for (_, allowed) in all.filter(|it| covers(&it.0, pod)) {
             *allowed = allowed.saturating_sub(1);
         }
     }

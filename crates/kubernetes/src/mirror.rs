@@ -58,6 +58,10 @@ impl Mirror {
         true
     }
 
+    pub(crate) fn spend_budget(&mut self, uid: &str) {
+        self.budgets.spend(&self.pods[uid]);
+    }
+
     pub(crate) fn pod(&self, uid: &str) -> Option<&Pod> {
         self.pods.get(uid)
     }

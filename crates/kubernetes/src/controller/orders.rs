@@ -67,15 +67,11 @@ impl Controller {
         let Some(pod) = self.mirror.pod(uid) else { return };
         let stop = Stop { within: pod.own().terms.grace.min(stop.within), ..stop.clone() };
         let is_certain = !stop.is_reclaim;
-        let counts = !pod.is_leaving && pod.own().admitted.is_some();
-        let spent = counts.then(|| (pod.reference.namespace.clone(), pod.own().labels.clone()));
         self.agenda.add(Call {
             pod: pod.reference.clone(),
             verb: Verb::Evict { stop, was_refused: false },
         });
-        if let Some((namespace, labels)) = spent {
-            self.mirror.budgets.spend(&namespace, &labels);
-        }
+        self.mirror.spend_budget(uid);
         self.mirror.change_pod(uid, |it| it.is_leaving |= is_certain);
     }
 
