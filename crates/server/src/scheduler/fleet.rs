@@ -17,7 +17,7 @@ use itertools::Itertools;
 
 use super::agents::reported;
 use super::nodes::{Admission, Failures, Node, NodeKey};
-use super::{Fault, Scheduler};
+use super::{Fault, MOST_NAMED, Scheduler};
 use crate::convert::{self, seconds};
 use crate::pods::Closure;
 use apportion_front::rows::{number, numbers};
@@ -173,6 +173,14 @@ impl Scheduler {
     pub(crate) fn node_rows(&self) -> Vec<NodeStatus> {
         let keys = self.nodes.keys().into_iter().filter(|&key| !self.nodes[key].record.removed);
         keys.map(|key| self.node_row(key)).collect()
+    }
+
+    /// Some of those that take no jobs for now, each with its state.
+    pub(crate) fn nodes_out_of_service(&self) -> String {
+        let nodes = self.nodes.iter().filter(|it| it.runs_jobs() && !it.is_open);
+        let mut named = nodes.map(|it| format!("{} is {}", it.name(), self.state_of(it)));
+        let first = named.by_ref().take(MOST_NAMED).join(", ");
+        if named.next().is_some() { first + ", ..." } else { first }
     }
 
     pub(crate) fn partitions(&self) -> Response {

@@ -55,6 +55,10 @@ impl Session {
             why.changes = vec!["wait for that no longer".to_owned()];
             why.options.push("--no-after".to_owned());
         }
+        if let Some(blocker) = why.blockers.iter_mut().find(|it| it.kind == "nodes_down") {
+            let nodes = self.shared.scheduler.read(|it| it.nodes_out_of_service()).await?;
+            blocker.text.extend((!nodes.is_empty()).then(|| format!(" ({nodes})")));
+        }
         // They are those of `update`, which a pod does not take.
         why.options.retain(|_| !is_of_pods);
         Ok(Response::Why(Box::new(why)))
