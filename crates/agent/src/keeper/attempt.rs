@@ -12,6 +12,8 @@ use crate::hook;
 const ANNOUNCE_AFTER_MS: u64 = 20;
 /// What a launch takes beyond this, as in a hook, does not count against its time limit.
 const USUAL_LAUNCH_MS: u64 = 100;
+/// How long other processes may outlast the first, as one must that copies its last output.
+const LINGER_MS: u64 = 1000;
 /// How often memory is looked at, and a process that is not our child is looked for.
 const WATCH_PERIOD_MS: u64 = 200;
 /// How often memory is sampled just to report its peak.
@@ -205,7 +207,7 @@ impl Attempt {
         } else if self.members(kernel).is_empty() {
             return Finding::Ended(self.exit(now_ms));
         } else {
-            self.record.kill_at_ms.get_or_insert(now_ms);
+            self.record.kill_at_ms.get_or_insert(now_ms + LINGER_MS);
             self.look_again(now_ms + ANNOUNCE_AFTER_MS);
         }
         self.kill_if_due(now_ms, kernel);

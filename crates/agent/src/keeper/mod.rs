@@ -14,6 +14,7 @@ mod reap;
 mod spawn;
 mod state;
 mod steps;
+mod streams;
 mod tidy;
 
 use std::future::poll_fn;

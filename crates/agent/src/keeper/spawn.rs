@@ -9,11 +9,11 @@
 )]
 
 use std::ffi::{OsStr, OsString, c_char};
-use std::fs::{DirBuilder, File, OpenOptions};
+use std::fs::{DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use apportion_api::Credentials;
@@ -25,11 +25,11 @@ use nix::unistd::{ForkResult, Gid, fork, setgid, setgroups, setuid};
 use rustix::fs::{MemfdFlags, Mode};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Resource, Rlimit, geteuid, getpid, getrlimit, setrlimit};
-use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::journal::Record;
 use super::kernel::Failure;
 use super::steps::ChildEnds;
+use super::streams;
 use crate::cgroup::{self, Hierarchy};
 use crate::files::{path, spare_folder, would_be_local};
 use crate::hook;
@@ -346,7 +346,7 @@ impl<'a> Prepared<'a> {
         let spare = spare_folder(&self.site.setup.spare, launch.credentials.uid);
         let remark = self.enter_directory(&spare)?;
         if launch.attachment.is_none() {
-            redirect(launch, &spare)?;
+            streams::redirect(launch, &spare)?;
         }
         if let Some(remark) = &remark {
             drop(writeln!(io::stderr(), "apportion: {remark}"));
@@ -403,7 +403,7 @@ impl<'a> Prepared<'a> {
 }
 
 /// These are what a missing or broken mount gives.
-fn obstacle_in(error: &io::Error) -> Obstacle {
+pub(super) fn obstacle_in(error: &io::Error) -> Obstacle {
     let of_mounts =
         [libc::ENOENT, libc::EACCES, libc::ESTALE, libc::EIO, libc::EROFS, libc::ENOTCONN];
     if error.raw_os_error().is_some_and(|code| of_mounts.contains(&code)) {
@@ -411,36 +411,6 @@ fn obstacle_in(error: &io::Error) -> Obstacle {
     } else {
         Obstacle::Job
     }
-}
-
-fn redirect(launch: &Launch, spare: &Path) -> Result<(), Failure> {
-    let flags = libc::O_APPEND | libc::O_NOCTTY | if launch.truncate { libc::O_TRUNC } else { 0 };
-    let mut to_write = File::options();
-    to_write.write(true).create(true).custom_flags(flags).mode(0o600);
-    let open = |options: &OpenOptions,
-                name: &[u8],
-                join: fn(&File) -> rustix::io::Result<()>,
-                obstacle: fn(&io::Error) -> Obstacle| {
-        let file = spare.join(path(name));
-        let joined = options.open(&file).and_then(|it| Ok(join(&it)?));
-        joined.map_err(|error| {
-            Failure::new(obstacle(&error), &format!("open {}", file.display()), error)
-        })
-    };
-    open(
-        &to_write,
-        &launch.output,
-        |it| dup2_stdout(it).and_then(|()| dup2_stderr(it)),
-        obstacle_in,
-    )?;
-    // Other nodes are asked only about the log, so they could not tell whose fault these are.
-    launch
-        .errors
-        .iter()
-        .try_for_each(|name| open(&to_write, name, |it| dup2_stderr(it), |_| Obstacle::Job))?;
-    launch.input.iter().try_for_each(|name| {
-        open(File::options().read(true), name, |it| dup2_stdin(it), |_| Obstacle::Job)
-    })
 }
 
 /// A path for a script that needs no folder which the user can reach, and no cleaning up. It has

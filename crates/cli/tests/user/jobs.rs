@@ -65,8 +65,9 @@ fn interrupting_run_cancels_its_job() {
 #[test]
 fn logs_are_followed_from_before_the_start_to_the_end() {
     let site = Site::up("--cpus 2", "");
-    // Writing to `/dev/stderr` in this way empties the log first.
-    let id = site.submit("--hold", &format!("echo first; {UNTIL_GO}; echo last > /dev/stderr"));
+    // It empties its own log on the way.
+    let id =
+        site.submit("--hold --output log", &format!("echo first; {UNTIL_GO}; echo last > log"));
     let mut follower = site.spawn(&format!("logs -f {id}"));
     site.run(&format!("release {id}")).ok();
     let (mut output, mut text) = (BufReader::new(follower.stdout.take().unwrap()), String::new());
@@ -75,6 +76,33 @@ fn logs_are_followed_from_before_the_start_to_the_end() {
     site.write("go", "");
     output.read_to_string(&mut text).unwrap();
     assert!(text == "first\nlast\n" && follower.wait().unwrap().success());
+}
+
+#[test]
+fn a_job_that_opens_its_own_output_anew_loses_none_of_it() {
+    let site = Site::up("--cpus 2", "");
+    let script =
+        "echo one; echo two > /dev/stderr; echo three | tee /dev/stdout; seq 50000; exit 3";
+    site.write("job.sh", script);
+    let numbers: String = (1..=50_000).map(|it| format!("{it}\n")).collect();
+    for line in [&format!("run -- sh -c '{script}'"), "run job.sh", "run -- sh job.sh"] {
+        let ran = site.run(line);
+        assert!(
+            ran.code == 3 && ran.stdout == format!("one\ntwo\nthree\nthree\n{numbers}"),
+            "{line}"
+        );
+    }
+    // What it leaves behind does not keep it running, and what it says on being stopped is kept.
+    assert_eq!(site.run("run -- sh -c 'sleep 300 & echo done > /dev/stdout'").ok(), "done\n");
+    site.write(
+        "job.sh",
+        "trap 'echo last > /dev/stderr; exit' TERM; echo first; sleep 300 & echo > again; wait",
+    );
+    let stopped = site.run("submit job.sh").id();
+    site.await_line("again");
+    site.run(&format!("cancel {stopped}")).ok();
+    site.await_state(stopped, "cancelled");
+    assert!(site.run(&format!("logs {stopped}")).ok().starts_with("first\nlast\n"));
 }
 
 #[test]
@@ -266,6 +294,7 @@ fn a_job_on_two_nodes_starts_when_both_are_up() {
     eventually("it left", || site.run("policy show --json").json()["capacity"]["cpu"] == 1);
     let id = site.submit("--nodes 2", "echo $APPORTION_NODES");
     assert_eq!(site.reason(id), "too few nodes with 1 CPU are up");
+    assert!(site.run(&format!("why {id}")).ok().contains("(second is unreachable)"));
     site.start(&line);
     assert!(site.run(&format!("logs -f {id}")).ok().trim().split(',').any(|name| name == "second"));
     assert_eq!(site.job(id)["nodes"].as_array().unwrap().len(), 2);
