@@ -11,6 +11,7 @@ mod linux;
 mod pool;
 mod processes;
 mod reap;
+mod scribe;
 mod spawn;
 mod state;
 mod steps;
@@ -51,7 +52,7 @@ const STEP_PATIENCE_MS: u64 = 60_000;
 
 /// Runs the keeper of a folder. Returns at once if there already is one.
 pub fn run(folder: &Path) -> anyhow::Result<()> {
-    spawn::close_descriptors(None);
+    spawn::close_descriptors(&[]);
     spawn::restore_signals((1..32).filter(|&signal| signal != libc::SIGPIPE));
     let _ = rustix::process::setsid();
     let _ = rustix::thread::set_name(c"apportion-keep");

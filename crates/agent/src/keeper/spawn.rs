@@ -28,6 +28,7 @@ use rustix::process::{Pid, Resource, Rlimit, geteuid, getpid, getrlimit, setrlim
 
 use super::journal::Record;
 use super::kernel::Failure;
+use super::scribe::Desk;
 use super::steps::ChildEnds;
 use super::streams;
 use crate::cgroup::{self, Hierarchy};
@@ -134,14 +135,16 @@ fn leave_keyring() -> io::Result<()> {
     }
 }
 
-/// Closes every descriptor above the standard three, but `kept`.
-pub(super) fn close_descriptors(kept: Option<u32>) {
-    let ranges =
-        [(3, kept.map_or(u32::MAX, |kept| kept - 1)), (kept.map_or(3, |kept| kept + 1), u32::MAX)];
-    for (first, last) in ranges {
+/// Closes every descriptor above the standard three, but those that are `kept`.
+pub(super) fn close_descriptors(kept: &[&OwnedFd]) {
+    let mut kept = Vec::from_iter(kept.iter().map(|it| it.as_raw_fd() as u32));
+    kept.sort_unstable();
+    let mut first = 3;
+    for end in kept.into_iter().chain([u32::MAX]) {
         // SAFETY: the callers are a new keeper, which has opened nothing yet, and a child that
         // never returns to the code that owns the descriptors.
-        unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) };
+        unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) };
+        first = end.saturating_add(1);
     }
 }
 
@@ -151,11 +154,12 @@ pub fn bequeath_no_descriptors() {
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }
 
-/// Does `work` in a child that has no descriptors but the standard three and `kept`, which may
-/// first change those three.
+/// Does `work`, which returns an exit code, in a child that has no descriptors but those that are
+/// `kept` and the standard three, which `first` may change.
 pub(super) fn in_child(
-    kept: Option<(&OwnedFd, &dyn Fn())>,
-    work: impl FnOnce(),
+    kept: &[&OwnedFd],
+    first: impl FnOnce(),
+    work: impl FnOnce() -> i32,
 ) -> io::Result<Pid> {
     // SAFETY: the keeper has one thread, so the child finds no lock held, and may allocate.
     match unsafe { fork() }? {
@@ -168,13 +172,11 @@ pub(super) fn in_child(
                 libc::SIGCHLD,
                 super::EVACUATE.as_raw(),
             ]));
-            if let Some((_, first)) = &kept {
-                first();
-            }
-            close_descriptors(kept.map(|(descriptor, _)| descriptor.as_raw_fd() as u32));
-            work();
+            first();
+            close_descriptors(kept);
+            let code = work();
             // SAFETY: leaves without running the keeper's destructors.
-            unsafe { libc::_exit(127) }
+            unsafe { libc::_exit(code) }
         }
     }
 }
@@ -184,12 +186,14 @@ pub(super) fn spawn(
     launch: &Launch,
     site: Site,
     ends: Option<&ChildEnds>,
+    desk: Option<&Desk>,
 ) -> io::Result<(Pid, Report)> {
     let prepared = Prepared::new(launch, site);
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     let attach = || ends.iter().for_each(|ends| ends.make_standard());
-    let pid = in_child(Some((&writer, &attach)), || {
-        let Err(failure) = prepared.become_job();
+    let kept = Vec::from_iter([&writer].into_iter().chain(desk.map(Desk::descriptor)));
+    let pid = in_child(&kept, attach, || {
+        let Err(failure) = prepared.become_job(desk);
         if ends.is_some() {
             let _ = writeln!(io::stderr(), "apportion: {}", failure.message);
         }
@@ -197,6 +201,7 @@ pub(super) fn spawn(
         if site.record.pid.is_none() {
             let _ = rustix::io::write(&writer, &rmp_serde::to_vec(&failure).unwrap_or_default());
         }
+        127
     })?;
     Ok((pid, Report(reader)))
 }
@@ -337,7 +342,7 @@ impl<'a> Prepared<'a> {
         }
     }
 
-    fn become_job(&self) -> Result<!, Failure> {
+    fn become_job(&self, desk: Option<&Desk>) -> Result<!, Failure> {
         let (launch, job) = (self.launch, &self.launch.command);
         self.settle_in()?;
         self.become_user().map_err(|error| {
@@ -346,7 +351,7 @@ impl<'a> Prepared<'a> {
         let spare = spare_folder(&self.site.setup.spare, launch.credentials.uid);
         let remark = self.enter_directory(&spare)?;
         if launch.attachment.is_none() {
-            streams::redirect(launch, &spare)?;
+            streams::redirect(launch, &spare, desk)?;
         }
         if let Some(remark) = &remark {
             drop(writeln!(io::stderr(), "apportion: {remark}"));

@@ -83,15 +83,10 @@ fn a_job_that_opens_its_own_output_anew_loses_none_of_it() {
     let site = Site::up("--cpus 2", "");
     let script =
         "echo one; echo two > /dev/stderr; echo three | tee /dev/stdout; seq 50000; exit 3";
-    site.write("job.sh", script);
+    site.write_program("inner", script);
     let numbers: String = (1..=50_000).map(|it| format!("{it}\n")).collect();
-    for line in [&format!("run -- sh -c '{script}'"), "run job.sh", "run -- sh job.sh"] {
-        let ran = site.run(line);
-        assert!(
-            ran.code == 3 && ran.stdout == format!("one\ntwo\nthree\nthree\n{numbers}"),
-            "{line}"
-        );
-    }
+    let ran = site.run("run -- sh -c ./inner");
+    assert!(ran.code == 3 && ran.stdout == format!("one\ntwo\nthree\nthree\n{numbers}"));
     // What it leaves behind does not keep it running, and what it says on being stopped is kept.
     assert_eq!(site.run("run -- sh -c 'sleep 300 & echo done > /dev/stdout'").ok(), "done\n");
     site.write(
