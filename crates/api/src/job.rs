@@ -107,7 +107,7 @@ pub enum Condition {
 
 /// An entry of a job's environment with this name lists others that are to be set when it starts,
 /// as `NAME=fact,...`. The facts are `id`, `array`, `index`, `node`, `nodes`, `user`, `queue`,
-/// `restarts` and the default `partition`.
+/// `restarts` and `partition`, which is that of its note by that name, or else the default.
 pub const ALIASES: &str = "APPORTION_ALIASES";
 
 /// Which of a job's processes a signal is for.

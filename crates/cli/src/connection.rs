@@ -1,5 +1,6 @@
 //! Each request to the server, with the answer that it expects.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::mpsc::{SyncSender, sync_channel};
@@ -46,6 +47,16 @@ macro_rules! expect {
 /// Of the tasks that are folded into a row, or else its own.
 pub(crate) fn last_id(row: &JobRow) -> u64 {
     row.id + row.tasks.filter(|_| row.index.is_some()).map_or(0, |it| it.total() - 1)
+}
+
+/// Cuts a row down to those of its tasks that are among `ids`, and returns whether any is.
+fn clip(row: &mut JobRow, ids: &Range<u64>) -> bool {
+    let kept = row.id.max(ids.start)..(last_id(row) + 1).min(ids.end);
+    if let (Some(index), Some(tasks), false) = (&mut row.index, &mut row.tasks, kept.is_empty()) {
+        (*index, tasks.pending) = (*index + kept.start - row.id, kept.end - kept.start);
+        row.id = kept.start;
+    }
+    !kept.is_empty()
 }
 
 impl Connection {
@@ -171,23 +182,26 @@ impl Connection {
         let (first, next) = self.page(filter, None)?;
         let Some(next) = next else { return Ok(vec![digest(first)]) };
         let unread = Mutex::new(next..u64::MAX);
-        let read = |connection: &mut Self, newest_first, from, pages: SyncSender<Vec<JobRow>>| {
-            let filter = JobFilter { newest_first, ..filter.clone() };
-            connection.jobs_from(&filter, from, |_, mut rows| {
-                let (count, mut ids) =
-                    (rows.len(), unread.lock().expect("a panic ends the process"));
-                rows.retain(|it| ids.start <= last_id(it) && it.id < ids.end);
-                match rows.last() {
-                    Some(last) if newest_first => ids.end = last.id,
-                    Some(last) => ids.start = last_id(last) + 1,
-                    None => {}
+        let read =
+            |connection: &mut Self, newest_first, mut from, pages: SyncSender<Vec<JobRow>>| {
+                let filter = JobFilter { newest_first, ..filter.clone() };
+                loop {
+                    let (mut rows, next) = connection.page(&filter, from)?;
+                    let mut ids = unread.lock().expect("a panic ends the process");
+                    rows.retain_mut(|row| clip(row, &ids));
+                    match newest_first {
+                        true => ids.end = ids.end.min(next.map_or(0, |it| it + 1)),
+                        false => ids.start = ids.start.max(next.unwrap_or(u64::MAX)),
+                    }
+                    let has_met = ids.is_empty();
+                    drop(ids);
+                    newest_first.then(|| rows.reverse());
+                    if pages.send(rows).is_err() || has_met {
+                        return anyhow::Ok(());
+                    }
+                    from = next;
                 }
-                drop(ids);
-                let goes_on = rows.len() == count;
-                newest_first.then(|| rows.reverse());
-                Ok(pages.send(rows).is_ok() && goes_on)
-            })
-        };
+            };
         let (mut other, (sender, pages)) = (Self::open(Some(&self.folder))?, sync_channel(2));
         std::thread::scope(|scope| {
             let ends =
@@ -303,5 +317,22 @@ impl Connection {
 
     pub(crate) fn preview_policy(&mut self, Document { name, text }: Document) -> Result<Preview> {
         expect!(self, Request::ApplyPolicy { name, text, replaces: None, dry_run: true }, Response::Preview(preview) => preview)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use apportion_api::{JobRow, Progress};
+
+    #[test]
+    fn tasks_that_the_other_end_has_listed_are_cut_from_a_run() {
+        let clipped = |ids| {
+            let tasks = Some(Progress { pending: 10, ..Progress::default() });
+            let mut row = JobRow { id: 100, index: Some(1), tasks, ..JobRow::default() };
+            super::clip(&mut row, &ids).then(|| (row.id, super::last_id(&row), row.index))
+        };
+        assert_eq!(clipped(0..200), Some((100, 109, Some(1))));
+        assert_eq!(clipped(103..108), Some((103, 107, Some(4))));
+        assert_eq!((clipped(110..200), clipped(0..100)), (None, None));
     }
 }

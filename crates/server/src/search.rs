@@ -17,6 +17,8 @@ const LONGEST_TEXT: usize = 4200;
 /// How many of an array's tasks are read at once. They are cut at multiples of this, so that tasks
 /// are folded alike in either direction.
 const CHUNK: u64 = 2000;
+/// Bounds what is read in vain, and how long the time goes unchecked.
+const SUBMISSIONS_AT_ONCE: u32 = 256;
 /// A page is cut short once it has taken this long, so that no search holds a thread.
 const LONGEST_LOOK: Duration = Duration::from_millis(40);
 
@@ -70,12 +72,17 @@ pub(crate) fn page(
     loop {
         // One more than there is room for, which tells where the next page starts.
         let (wanted, mut flow) = (most + 1 - page.rows.len() as u32, ControlFlow::Continue(()));
-        let next = store.search(&search, only.unwrap_or(from), wanted, |submission| {
-            if flow.is_continue() {
-                flow = page.add(&submission, from)?;
-            }
-            Ok(())
-        })?;
+        let next = store.search(
+            &search,
+            only.unwrap_or(from),
+            wanted.min(SUBMISSIONS_AT_ONCE),
+            |submission| {
+                if flow.is_continue() {
+                    flow = page.add(&submission, from)?;
+                }
+                Ok(())
+            },
+        )?;
         match (flow, next.filter(|_| only.is_none())) {
             (ControlFlow::Break(next), _) => return Ok((page.rows, Some(next))),
             (_, Some(next)) if !page.is_overdue() => from = next,

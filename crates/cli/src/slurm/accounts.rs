@@ -20,6 +20,7 @@ use crate::values::own_name;
 
 pub(super) const SSHARE: Command = Command {
     name: "sshare",
+    example: "--all",
     options: &[
         "accounts,A= all,a clusters,M= format,o= noheader,n parsable,p parsable2,P users,u= Users,U json long,l partition,m yaml",
     ],
@@ -30,6 +31,7 @@ pub(super) const SSHARE: Command = Command {
 };
 pub(super) const SACCTMGR: Command = Command {
     name: "sacctmgr",
+    example: "show associations",
     options: &[
         "associations,s immediate,i noheader,n parsable,p parsable2,P quiet,Q readonly,r json yaml",
     ],

@@ -30,6 +30,7 @@ use crate::table::say;
 
 pub(super) const COMMAND: Command = Command {
     name: "salloc",
+    example: "--nodes 2 --time 30",
     options: &[
         plan::OPTIONS,
         "immediate,I? bell no-bell kill-command,K? no-shell wait-all-nodes= x11?",
@@ -63,7 +64,6 @@ impl Allocation {
         name: &str,
     ) -> Result<(Self, Connection)> {
         let mut connection = connect()?;
-        let partitions = Partitions::read(&mut connection)?;
         let mut plan = Plan::new(options, &mut connection, orders)?;
         plan.job.name.get_or_insert_with(|| name.to_owned());
         plan.job.notes.insert("batch".to_owned(), "0".to_owned());
@@ -101,6 +101,7 @@ impl Allocation {
                 (!has_started.load(Ordering::SeqCst)).then(cancel)
             });
         }
+        let partitions = Partitions::read(&mut connection)?;
         let row = await_start(&mut connection, id, |news| {
             if !is_quiet {
                 say(&format!("{}: job {id} {news}", options.command))

@@ -14,13 +14,12 @@ use nix::unistd::{User, geteuid};
 use super::options::Options;
 use super::plan::Plan;
 use super::sizing::spread;
-use super::{CLUSTER, values};
+use super::{CLUSTER, cluster, values};
 
 /// What is known only when the job starts.
 const FACTS: &str = "SLURM_JOB_ID=id,SLURM_JOBID=id,SLURM_NODELIST=nodes,SLURM_JOB_NODELIST=nodes,SLURMD_NODENAME=node,\
     SLURM_ARRAY_JOB_ID=array,SLURM_ARRAY_TASK_ID=index,SLURM_JOB_ACCOUNT=queue,SLURM_RESTART_COUNT=restarts,\
-    SLURM_JOB_USER=user";
-const DEFAULT_PARTITION: &str = "SLURM_JOB_PARTITION=partition";
+    SLURM_JOB_USER=user,SLURM_JOB_PARTITION=partition";
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Environment(pub(super) BTreeMap<OsString, OsString>);
@@ -135,13 +134,8 @@ impl Environment {
         let (nodes, cpus) = (u64::from(job.nodes), job.millicpus.div_ceil(MILLICPUS_PER_CPU));
         let tasks =
             layout.tasks.unwrap_or(nodes * (cpus / layout.cpus_per_task.unwrap_or(1)).max(1));
-        match job.notes.get("partition") {
-            Some(partition) => {
-                self.set(ALIASES, FACTS);
-                self.set("SLURM_JOB_PARTITION", partition);
-            }
-            None => self.set(ALIASES, format!("{FACTS},{DEFAULT_PARTITION}")),
-        }
+        self.set(ALIASES, FACTS);
+        self.set("SLURM_JOB_ACCOUNT", cluster::ROOT);
         self.set("SLURM_CLUSTER_NAME", CLUSTER);
         self.set("SLURM_JOB_NAME", job.name.as_deref().unwrap_or_default());
         self.set("SLURM_JOB_UID", geteuid());

@@ -50,6 +50,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 
 struct Command {
     name: &'static str,
+    /// Of its arguments.
+    example: &'static str,
     /// As [`Options::parse`] takes them.
     options: &'static [&'static str],
     /// Whatever follows its first operand is that operand's.
@@ -197,6 +199,14 @@ mod mutation;
 mod tests {
     use super::mutation::{for_each_case, mutate};
     use super::{Directives, hosts, selection, values};
+
+    #[test]
+    fn every_example_is_accepted() {
+        for command in &super::COMMANDS {
+            let words = command.example.split(' ').map(Into::into).collect();
+            assert!(super::Options::parse(command, words, None).is_ok(), "{}", command.name);
+        }
+    }
 
     #[test]
     fn no_value_or_directive_panics_its_reader() {

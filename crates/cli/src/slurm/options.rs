@@ -36,9 +36,10 @@ pub(super) fn help(command: &Command) -> String {
     let rows =
         known(command).sorted_by_key(|it| it.long).map(|it| format!("{:26}", show(it))).chunks(3);
     format!(
-        "This {} is Apportion's. It knows these of Slurm's options, and says so if it cannot honour one:\n{}",
+        "This {} is Apportion's. It knows these of Slurm's options, and says so if it cannot honour one:\n{}\n\nExample: {0} {}",
         command.name,
-        rows.into_iter().map(|mut it| format!("  {}", it.join("").trim_end())).join("\n")
+        rows.into_iter().map(|mut it| format!("  {}", it.join("").trim_end())).join("\n"),
+        command.example
     )
 }
 

@@ -20,6 +20,7 @@ use crate::values::own_name;
 
 pub(super) const COMMAND: Command = Command {
     name: "sacct",
+    example: "--jobs 42 --format JobID,State,Elapsed",
     options: &["accounts,A= allclusters,L allocations,X allusers,a brief,b clusters,M= delimiter= endtime,E= fields= format,o=
                 helpformat,e jobs,j= long,l name= nodelist,N= noheader,n parsable,p parsable2,P partition,r= qos,q= starttime,S=
                 state,s= uid= user,u= array duplicates,D group,g= json local noconvert truncate,T units= yaml"],

@@ -23,6 +23,7 @@ use crate::{files, script};
 const FAILED: &str = "Batch job submission failed";
 pub(super) const COMMAND: Command = Command {
     name: "sbatch",
+    example: "--cpus-per-task 4 --time 2:00:00 train.sh",
     options: &[
         plan::OPTIONS,
         "array,a= error,e= get-user-env? input,i= kill-on-invalid-dep= no-requeue open-mode= output,o= parsable requeue

@@ -13,6 +13,7 @@ use crate::values::own_name;
 
 pub(super) const COMMAND: Command = Command {
     name: "scancel",
+    example: "42 43_7",
     options: &["account,A= batch,b clusters,M= full,f jobname= me name,n= nodelist,w= partition,p= qos,q= quiet,Q signal,s=
                 state,t= user,u= ctld hurry,H interactive,i reservation,R= wckey="],
     runs_program: false,

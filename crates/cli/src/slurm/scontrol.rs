@@ -22,6 +22,7 @@ use crate::connection::Connection;
 
 pub(super) const COMMAND: Command = Command {
     name: "scontrol",
+    example: "show job 42",
     options: &["all,a clusters,M= details,d oneliner,o quiet,Q hide json local yaml"],
     runs_program: false,
     usage_status: 1,

@@ -18,6 +18,7 @@ use crate::table::stdout;
 
 pub(super) const COMMAND: Command = Command {
     name: "sinfo",
+    example: "--Node --long",
     options: &["all,a clusters,M= exact,e Format,O= format,o= list-reasons,R long,l Node,N nodes,n= noheader,h partition,p=
                 states,t= summarize,s dead,d hide iterate,i= json local noconvert reservation,T responding,r sort,S= yaml"],
     runs_program: false,

@@ -22,6 +22,7 @@ use crate::table::stdout;
 
 pub(super) const COMMAND: Command = Command {
     name: "squeue",
+    example: "--me --states PENDING",
     options: &["account,A= all,a array,r clusters,M= Format,O= format,o= jobs,j= long,l me name,n= nodelist,w= noheader,h
                 only-job-state partition,p= qos,q= sort,S= start states,t= user,u= users= hide iterate,i= json licenses,L=
                 local noconvert priority,P reservation,R= steps,s? yaml"],

@@ -276,6 +276,18 @@ fn the_default_partition_follows_the_nodes_labels() {
     assert_eq!(told(&site), format!("fast\n{user}"));
     site.join("two", "--cpus 1");
     assert_eq!(told(&site), format!("all\n{user}"));
+    let moved = "id=$(sbatch --parsable -H -o told --wrap 'printenv SLURM_JOB_PARTITION SLURM_JOB_ACCOUNT'); \
+                 scontrol update jobid=$id partition=fast && scontrol release $id && echo $id";
+    site.await_state(slurm(&site, moved).id(), "succeeded");
+    assert_eq!(site.read("told"), "fast\nroot\n");
     site.run("node remove two").ok();
     assert_eq!(told(&site), format!("fast\n{user}"));
+}
+
+#[test]
+fn a_step_does_not_empty_its_jobs_log() {
+    let site = Site::up("--cpus 1", "");
+    let script = "echo first; until [ -s log ]; do sleep 0.1; done; srun -o log echo second";
+    site.await_state(sbatch(&site, "-o log -e log", script), "succeeded");
+    assert_eq!(site.read("log"), "first\nsecond\n");
 }

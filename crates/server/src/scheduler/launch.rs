@@ -231,14 +231,21 @@ fn aliases(
         str::from_utf8(it.strip_prefix(ALIASES.as_bytes())?.strip_prefix(b"=")?).ok()
     });
     let nodes = &running.record.nodes;
-    let fact = |name| match name {
+    let fact = |name: &str| match name {
         "id" => Some(job.to_string()),
         "array" => submission.is_array().then(|| submission.id.to_string()),
         "index" => submission.index(job.0).map(|it| it.to_string()),
         "node" => Some(nodes[rank].0.clone()),
         "nodes" => Some(nodes.iter().map(|(name, _)| name).join(",")),
         "user" => Some(submission.job.submitter.clone()),
-        "partition" => cluster.partitions().first().cloned(),
+        "partition" => {
+            let labels = &cluster[running.parts[0].node].record.labels;
+            let mut asked = submission.job.notes.get(name).into_iter().flat_map(|it| it.split(','));
+            asked
+                .find(|&it| labels.contains(it))
+                .or(Some(&cluster.partitions()[0]))
+                .map(str::to_owned)
+        }
         "queue" => Some(running.account.queue.clone()).filter(|it| !it.is_empty()),
         "restarts" => (running.number > 1).then(|| (running.number - 1).to_string()),
         _ => None,

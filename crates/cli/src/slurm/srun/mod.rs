@@ -22,6 +22,7 @@ use super::{Command, Verbatim, cluster, connect, fields, sbatch, values};
 
 pub(super) const COMMAND: Command = Command {
     name: "srun",
+    example: "--ntasks 4 --label hostname",
     options: &[
         plan::OPTIONS,
         "cpu-bind= error,e= exact external-launcher immediate,I? input,i= jobid= kill-on-bad-exit,K? label,l mpi= open-mode=
