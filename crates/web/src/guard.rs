@@ -99,8 +99,7 @@ impl Guard {
             return Ok(());
         }
         let message = format!(
-            "without TLS, this token works only for processes of {} or root; \
-             make one as the user who will use it, or a --read-only one",
+            "without TLS, this token works only for processes of {}; make one as the user who will use it",
             session.user()
         );
         Err(Problem::new(StatusCode::FORBIDDEN, "forbidden", message))

@@ -175,9 +175,19 @@ impl Scheduler {
         keys.map(|key| self.node_row(key)).collect()
     }
 
-    /// Some of those that take no jobs for now, each with its state.
-    pub(crate) fn nodes_out_of_service(&self) -> String {
-        let nodes = self.nodes.iter().filter(|it| it.runs_jobs() && !it.is_open);
+    /// Some of those that are large enough for a job and take none for now, each with its state.
+    pub(crate) fn nodes_out_of_service(&self, job: &apportion_store::records::Job) -> String {
+        let needs = [
+            (names::CPU, job.millicpus),
+            (names::MEMORY, job.memory.unwrap_or(0)),
+            (names::GPU, job.gpus),
+        ];
+        let is_large = |node: &Node| {
+            needs
+                .iter()
+                .all(|&(name, need)| node.record.capacity.get(name).map_or(0, |it| *it) >= need)
+        };
+        let nodes = self.nodes.iter().filter(|it| it.runs_jobs() && !it.is_open && is_large(it));
         let mut named = nodes.map(|it| format!("{} is {}", it.name(), self.state_of(it)));
         let first = named.by_ref().take(MOST_NAMED).join(", ");
         if named.next().is_some() { first + ", ..." } else { first }

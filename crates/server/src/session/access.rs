@@ -35,11 +35,12 @@ impl Session {
         self.caller.token.as_ref().map(|it| it.id.as_str())
     }
 
-    /// Whether that token can do more than look, and will still be good after a restart.
+    /// Whether that token gives more than others on this machine have, and will still be good after a restart.
     pub fn has_lasting_powers(&self) -> bool {
         let is_browsers =
             |id| self.shared.keyring.lock().get(id).is_some_and(|it| it.kind == Kind::Browser);
-        !self.is_onlooker && self.token().is_some_and(|id| !is_browsers(id))
+        (!self.is_onlooker || self.shared.personal)
+            && self.token().is_some_and(|id| !is_browsers(id))
     }
 
     /// The same caller, seeing only what everyone does.

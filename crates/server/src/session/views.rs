@@ -37,7 +37,7 @@ impl Session {
             Ok((listing::find(store, id)?, listing::detail(store, id, viewer)?.row.state))
         };
         let (submission, state) = self.query(read).await?;
-        let is_of_pods = submission.job.pods.is_some();
+        let (is_of_pods, asked) = (submission.job.pods.is_some(), submission.job.clone());
         let why = self.rehearse(move |it| {
             let (rehearsal, jobs) = (it.rehearsal(), convert::job_range(submission.select(id)));
             // If the engine finds that it does not wait, it has started since the store was read.
@@ -56,7 +56,8 @@ impl Session {
             why.options.push("--no-after".to_owned());
         }
         if let Some(blocker) = why.blockers.iter_mut().find(|it| it.kind == "nodes_down") {
-            let nodes = self.shared.scheduler.read(|it| it.nodes_out_of_service()).await?;
+            let nodes =
+                self.shared.scheduler.read(move |it| it.nodes_out_of_service(&asked)).await?;
             blocker.text.extend((!nodes.is_empty()).then(|| format!(" ({nodes})")));
         }
         // They are those of `update`, which a pod does not take.
