@@ -1,7 +1,7 @@
-//! The C library's allocator while a process is small, and mimalloc once it is not.
+//! The C library's allocator, until a command says that it will need much memory; then mimalloc.
 //!
-//! Clearing mimalloc's first huge pages would be a quarter of a submission's time, and most of an
-//! idle node's memory. But they halve the pause for a copy of a large engine.
+//! Its huge pages spare a large engine many page faults. But clearing the first of them would be a
+//! quarter of a submission's time, and a keeper would copy them at every fork.
 
 #![allow(unsafe_code, reason = "an allocator has no safe interface")]
 
@@ -11,23 +11,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mimalloc::MiMalloc;
 
-/// A process is large from its first block of so many bytes.
-const LARGE_BLOCK: usize = 128 << 10;
-
 /// Whoever is handed a block sees this as the thread that allocated it did.
 static IS_LARGE: AtomicBool = AtomicBool::new(false);
 
-pub(crate) struct Allocator;
+/// What a program that calls [`crate::main`] should have as its global allocator.
+#[derive(Debug)]
+pub struct Allocator;
 
-fn note_block(size: usize) {
-    if size >= LARGE_BLOCK {
-        IS_LARGE.store(true, Relaxed);
-    }
-}
-
-fn is_for_mimalloc(size: usize) -> bool {
-    note_block(size);
-    IS_LARGE.load(Relaxed)
+pub(crate) fn expect_much() {
+    IS_LARGE.store(true, Relaxed);
 }
 
 fn is_from_mimalloc(block: *mut u8) -> bool {
@@ -40,7 +32,7 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
         unsafe {
-            match is_for_mimalloc(layout.size()) {
+            match IS_LARGE.load(Relaxed) {
                 true => MiMalloc.alloc(layout),
                 false => System.alloc(layout),
             }
@@ -50,7 +42,7 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
         unsafe {
-            match is_for_mimalloc(layout.size()) {
+            match IS_LARGE.load(Relaxed) {
                 true => MiMalloc.alloc_zeroed(layout),
                 false => System.alloc_zeroed(layout),
             }
@@ -68,13 +60,34 @@ unsafe impl GlobalAlloc for Allocator {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // Or a process whose tables only ever grew would never be large.
-        note_block(size);
         // SAFETY: as above.
         unsafe {
             match is_from_mimalloc(block) {
                 true => MiMalloc.realloc(block, layout, size),
                 false => System.realloc(block, layout, size),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::alloc::{GlobalAlloc, Layout};
+
+    use super::{Allocator, expect_much, is_from_mimalloc};
+
+    #[test]
+    fn a_block_stays_with_its_allocator_as_it_grows() {
+        let (small, large) = (Layout::new::<u64>(), Layout::new::<[u64; 1 << 17]>());
+        // SAFETY: each block is used with the layout that it then has.
+        unsafe {
+            let early = Allocator.alloc(small);
+            expect_much();
+            for (block, is_late) in [(early, false), (Allocator.alloc(small), true)] {
+                block.write(7);
+                let grown = Allocator.realloc(block, small, large.size());
+                assert_eq!((grown.read(), is_from_mimalloc(grown)), (7, is_late));
+                Allocator.dealloc(grown, large);
             }
         }
     }

@@ -25,6 +25,7 @@ use apportion_engine::NodeSpec;
 use apportion_front::rows::node_spec;
 use apportion_notation::document::Document;
 
+use crate::allocator;
 use crate::table::say;
 
 /// Larger ones are slower, since their memory goes back to the kernel between one and the next.
@@ -181,6 +182,7 @@ impl Connection {
     ) -> Result<Vec<T>> {
         let (first, next) = self.page(filter, None)?;
         let Some(next) = next else { return Ok(vec![digest(first)]) };
+        allocator::expect_much();
         let unread = Mutex::new(next..u64::MAX);
         let read =
             |connection: &mut Self, newest_first, mut from, pages: SyncSender<Vec<JobRow>>| {

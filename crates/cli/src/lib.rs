@@ -1,5 +1,6 @@
 //! The `apportion` command, as a library for programs that add orders of their own.
 
+mod allocator;
 mod attach;
 mod commands;
 mod connection;
@@ -20,6 +21,7 @@ pub use apportion_engine::{Applicant, Basis, Order, OrderBy, Sibling};
 use apportion_notation::policy::Orders;
 use clap::{Args, Parser, Subcommand};
 
+pub use crate::allocator::Allocator;
 use crate::commands::{
     audit, control, cycle, daemon, demo, doctor, errand, exec, import, jobs, logs, maintenance,
     manual, nodes, policy, report, set_aside, shares, show, simulate, state, submit, token, top,
@@ -210,6 +212,9 @@ struct Format {
 fn dispatch(Cli { dir, command }: Cli, orders: Orders) -> anyhow::Result<ExitCode> {
     let dir = dir.filter(|dir| !dir.is_empty()).map(PathBuf::from);
     let connect = || Connection::open(dir.as_deref());
+    if let Command::Up(_) | Command::Server(_) | Command::Simulate(_) | Command::Errand = command {
+        allocator::expect_much();
+    }
     match command {
         Command::Run(job) => return submit::run(connect()?, job, orders),
         Command::Exec(arguments) => return exec::exec(connect()?, arguments),

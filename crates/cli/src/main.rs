@@ -1,9 +1,7 @@
 //! The `apportion` command.
 
-mod allocator;
-
 #[global_allocator]
-static ALLOCATOR: allocator::Allocator = allocator::Allocator;
+static ALLOCATOR: apportion::Allocator = apportion::Allocator;
 
 fn main() -> std::process::ExitCode {
     apportion::main(&[])

@@ -10,7 +10,7 @@ use std::time::Instant;
 use apportion_engine::{OrderBy, Policy};
 use apportion_sim::Scenario;
 
-/// As the program has it, once it is large.
+/// As the program has it.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

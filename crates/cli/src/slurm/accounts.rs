@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::{Result, bail};
 use apportion_api::ShareRow;
-use apportion_engine::{ANY, Credential, Identity, Policy, Principal, Weight};
+use apportion_engine::{ANY, Credential, Policy, Principal, Weight};
 use apportion_notation::policy::Orders;
 use apportion_notation::quantity::show_number;
 use apportion_server::identity_of;
@@ -111,17 +111,9 @@ fn associations(policy: &Policy, shares: &[ShareRow], users: &[String]) -> Vec<A
     for (queue, weight) in [("", 1.0)].into_iter().chain(queues.sorted_by_key(|it| it.0)) {
         let own = Association { queue: queue.to_owned(), weight, ..Association::default() };
         all.push(Association { usage: usage("queue", queue), ..own });
-        // Routing goes through the whole policy, so it is asked only about those whom it may admit.
-        let members = policy.members(queue);
-        let admins = policy.queues_over(queue).flat_map(|it| &it.admins).cloned().collect_vec();
-        let may_enter =
-            |it: &Identity| members.is_none_or(|all| it.is_among(all)) || it.is_among(&admins);
+        let may_enter = policy.entry_to(queue);
         for (usual, identity) in &users {
-            if usual.as_deref() == Some(queue)
-                || (!queue.is_empty()
-                    && may_enter(identity)
-                    && policy.route(Some(queue), "default", identity, false).is_ok())
-            {
+            if usual.as_deref() == Some(queue) || (!queue.is_empty() && may_enter(identity)) {
                 let (user, default_queue) =
                     (identity.user.clone(), usual.clone().unwrap_or_default());
                 let usage = usage("user", format!("{queue}/{user}").trim_start_matches('/'));

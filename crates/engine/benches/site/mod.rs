@@ -13,7 +13,7 @@ use apportion_engine::{
 };
 use fastrand::Rng;
 
-/// As the program has it, once it is large.
+/// As the program has it.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

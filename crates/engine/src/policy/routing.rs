@@ -95,9 +95,14 @@ impl Policy {
         self.queues_over(path).any(|queue| identity.is_among(&queue.admins))
     }
 
-    fn is_open_to(&self, path: &str, identity: &Identity) -> bool {
-        self.members(path).is_none_or(|members| identity.is_among(members))
-            || self.administers(path, identity)
+    /// The test of who may submit to a queue. Making it goes through the whole policy; using it does not.
+    pub fn entry_to<'a>(&'a self, path: &'a str) -> impl Fn(&Identity) -> bool {
+        let over: Vec<_> = self.queues_over(path).collect();
+        let members = over.iter().find_map(|queue| queue.members.as_deref());
+        move |identity| {
+            members.is_none_or(|all| identity.is_among(all))
+                || over.iter().any(|queue| identity.is_among(&queue.admins))
+        }
     }
 
     /// The queue for a job that asks for `asked`. An `admin` may use any that exists or could.
@@ -119,7 +124,7 @@ impl Policy {
             None => Some(Err(RouteError::Rejected(position))),
             Some(_) => {
                 let mut paths = rule.paths(identity).into_iter();
-                paths.find(|path| exists(path) && self.is_open_to(path, identity)).map(Ok)
+                paths.find(|path| exists(path) && self.entry_to(path)(identity)).map(Ok)
             }
         });
         let path = match (placed, asked) {
@@ -132,7 +137,7 @@ impl Policy {
                 // Were anyone free to make queues, each would be one more share.
                 let theirs =
                     || rules.clone().any(|it| it.1.paths(identity).iter().any(|it| it == path));
-                let allowed = self.is_open_to(path, identity) && (!may_be_made(path) || theirs());
+                let allowed = self.entry_to(path)(identity) && (!may_be_made(path) || theirs());
                 if !allowed && !admin {
                     return Err(RouteError::NotMember(Credential::Queue, path.to_owned()));
                 }
