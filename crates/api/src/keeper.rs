@@ -203,8 +203,6 @@ pub enum StopCause {
     OutOfMemory,
     /// Someone cancelled it.
     Cancelled,
-    /// Some of its output could not be written to its log.
-    LogFailed,
 }
 
 /// What a keeper reports.

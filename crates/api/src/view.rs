@@ -118,7 +118,7 @@ pub struct JobRow {
     pub throttle: Option<u32>,
     /// What a front end noted on it.
     pub notes: BTreeMap<String, String>,
-    /// How its last attempt ended, unless by its own exit: `signal`, `time_limit`, `out_of_memory`, `log` or `node`.
+    /// How its last attempt ended, unless by its own exit: `signal`, `time_limit`, `out_of_memory` or `node`.
     pub ending: Option<String>,
     /// The CPU time of that attempt.
     pub cpu_s: Option<f64>,

@@ -55,9 +55,6 @@ pub(crate) fn outcome(attempt: &Attempt, job: &Job, private: bool) -> Option<Str
             let limit = Duration::from_millis(job.time_limit_ms.unwrap_or_default());
             format!("reached its time limit of {}", show_duration(limit))
         }
-        Ending::LogFailed => {
-            "its log could not be written; is the disk or the quota full?".to_owned()
-        }
         Ending::OutOfMemory => match job.memory {
             Some(limit) => format!(
                 "out of memory: peak {peak}, against a limit of {}",
@@ -93,7 +90,6 @@ pub(crate) fn kind_of_ending(ending: &Ending) -> Option<&'static str> {
         Ending::Signalled(_) => Some("signal"),
         Ending::TimeLimit => Some("time_limit"),
         Ending::OutOfMemory => Some("out_of_memory"),
-        Ending::LogFailed => Some("log"),
         Ending::Rebooted
         | Ending::NodeFault(..)
         | Ending::LeaseEnded(_)

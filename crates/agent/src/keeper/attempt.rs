@@ -12,6 +12,8 @@ use crate::hook;
 const ANNOUNCE_AFTER_MS: u64 = 20;
 /// What a launch takes beyond this, as in a hook, does not count against its time limit.
 const USUAL_LAUNCH_MS: u64 = 100;
+/// How long other processes may outlast the first, as a `tee` must that has its last output.
+const LINGER_MS: u64 = 1000;
 /// How often memory is looked at, and a process that is not our child is looked for.
 const WATCH_PERIOD_MS: u64 = 200;
 /// How often memory is sampled just to report its peak.
@@ -203,13 +205,9 @@ impl Attempt {
             self.enforce_time(now_ms, kernel);
             self.enforce_memory(now_ms, kernel);
         } else if self.members(kernel).is_empty() {
-            let Some(has_whole_log) = kernel.close_log(self.record.attempt, now_ms) else {
-                self.look_again(now_ms + WATCH_PERIOD_MS);
-                return finding;
-            };
-            return Finding::Ended(self.exit(has_whole_log, now_ms));
+            return Finding::Ended(self.exit(now_ms));
         } else {
-            self.record.kill_at_ms.get_or_insert(now_ms);
+            self.record.kill_at_ms.get_or_insert(now_ms + LINGER_MS);
             self.look_again(now_ms + ANNOUNCE_AFTER_MS);
         }
         self.kill_if_due(now_ms, kernel);
@@ -279,7 +277,7 @@ impl Attempt {
         self.kill_pause_ms = (self.kill_pause_ms * 2).min(WATCH_PERIOD_MS);
     }
 
-    fn exit(&mut self, has_whole_log: bool, now_ms: u64) -> Exit {
+    fn exit(&mut self, now_ms: u64) -> Exit {
         let status = self.status.clone().expect("its first process has ended");
         let cgroup = self.record.quarters.cgroup.as_ref();
         let peak_memory = cgroup.and_then(|it| it.peak_memory()).or(Some(self.sampled_peak));
@@ -288,9 +286,8 @@ impl Attempt {
         let killed = (limit.is_some() || status != Status::Exited(0))
             && cgroup.is_some_and(|cgroup| cgroup.ran_out_of_memory());
         let launched = !matches!(status, Status::NotLaunched(..));
-        let stopped = self.record.stopped.or(killed.then_some(StopCause::OutOfMemory));
         Exit {
-            stopped: stopped.or((launched && !has_whole_log).then_some(StopCause::LogFailed)),
+            stopped: self.record.stopped.or(killed.then_some(StopCause::OutOfMemory)),
             peak_memory: peak_memory.filter(|&peak| launched && peak > 0),
             cpu_ms: (launched && !self.orphaned)
                 .then(|| self.sampled_cpu_ms.max(self.reaped_cpu_ms)),

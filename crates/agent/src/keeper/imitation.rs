@@ -182,10 +182,6 @@ impl Kernel for Imitation {
         0
     }
 
-    fn close_log(&mut self, _: AttemptId, _: u64) -> Option<bool> {
-        Some(true)
-    }
-
     fn vacate(&mut self, _: &Record, _: u64) -> Option<Pid> {
         None
     }

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use apportion_api::keeper::{AttemptId, Launch, Obstacle, Status};
+use apportion_api::keeper::{Launch, Obstacle, Status};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
@@ -62,10 +62,6 @@ pub(super) trait Kernel {
 
     /// Whether a first process has got as far as its program. `None` while it is on its way.
     fn outcome_of_spawn(&mut self, pid: Pid) -> Option<Result<(), Failure>>;
-
-    /// For an attempt that has no process left: whether all its output is in its log. `None` while
-    /// some is on its way.
-    fn close_log(&mut self, attempt: AttemptId, now_ms: u64) -> Option<bool>;
 
     /// The next child that has ended.
     fn reap(&mut self) -> Option<Reaped>;

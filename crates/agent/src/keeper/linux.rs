@@ -5,16 +5,15 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use apportion_api::keeper::{AttemptId, Launch, Setup, Status};
+use apportion_api::keeper::{Launch, Setup, Status};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use super::journal::Record;
 use super::kernel::{Failure, Kernel, Quarters, Reaped};
 use super::pool::Pool;
-use super::scribe::Scribes;
 use super::spawn::{self, Report, Site};
 use super::steps::Steps;
-use super::{processes, reap, streams, tidy};
+use super::{processes, reap, tidy};
 use crate::cgroup::{Hierarchy, Limits};
 
 #[derive(Debug)]
@@ -25,7 +24,6 @@ pub(super) struct Linux {
     pub(super) cgroups: Option<Pool>,
     pub(super) steps: Steps,
     reports: Vec<(Pid, Report)>,
-    scribes: Scribes,
 }
 
 impl Linux {
@@ -39,7 +37,6 @@ impl Linux {
             cgroups: Hierarchy::find().map(|own| Pool::new(own.child(&name))).transpose()?,
             steps: Steps::default(),
             reports: Vec::new(),
-            scribes: Scribes::default(),
         })
     }
 }
@@ -72,8 +69,7 @@ impl Kernel for Linux {
     fn spawn(&mut self, launch: &Launch, record: &Record) -> io::Result<Pid> {
         let ends = launch.attachment.map(|it| Steps::open(it.terminal)).transpose()?;
         let site = Site { setup: &self.setup, keeper: &self.folder, record };
-        let desk = streams::has_log(launch).then(|| self.scribes.start(record)).transpose()?;
-        let (pid, report) = spawn::spawn(launch, site, ends.as_ref().map(|it| &it.1), desk)?;
+        let (pid, report) = spawn::spawn(launch, site, ends.as_ref().map(|it| &it.1))?;
         if let Some((attachment, (ours, _))) = launch.attachment.zip(ends) {
             self.steps.add(attachment.id, pid, ours);
         }
@@ -87,24 +83,12 @@ impl Kernel for Linux {
     }
 
     fn reap(&mut self) -> Option<Reaped> {
-        reap::next().inspect(|it| {
-            self.steps.note_exit(it.pid, &it.status);
-            self.scribes.note_exit(it.pid, &it.status);
-        })
-    }
-
-    fn close_log(&mut self, attempt: AttemptId, now_ms: u64) -> Option<bool> {
-        self.scribes.dismiss(attempt, now_ms)
+        reap::next().inspect(|it| self.steps.note_exit(it.pid, &it.status))
     }
 
     fn loose_children(&self) -> Vec<(Pid, Option<Pid>)> {
         let children = self.cgroups.is_none().then(|| processes::children(getpid()));
-        children
-            .into_iter()
-            .flatten()
-            .filter(|&it| !self.scribes.has(it))
-            .map(|pid| (pid, processes::session(pid)))
-            .collect()
+        children.into_iter().flatten().map(|pid| (pid, processes::session(pid))).collect()
     }
 
     fn with_descendants(&self, roots: Vec<Pid>) -> Vec<Pid> {
@@ -128,7 +112,6 @@ impl Kernel for Linux {
     }
 
     fn vacate(&mut self, record: &Record, now_ms: u64) -> Option<Pid> {
-        self.scribes.forget(record.attempt);
         let untouched = record.exit.as_ref().filter(|exit| {
             exit.status == Status::Exited(0)
                 && exit.stopped.is_none()

@@ -11,11 +11,9 @@ mod linux;
 mod pool;
 mod processes;
 mod reap;
-mod scribe;
 mod spawn;
 mod state;
 mod steps;
-mod streams;
 mod tidy;
 
 use std::future::poll_fn;
@@ -52,7 +50,7 @@ const STEP_PATIENCE_MS: u64 = 60_000;
 
 /// Runs the keeper of a folder. Returns at once if there already is one.
 pub fn run(folder: &Path) -> anyhow::Result<()> {
-    spawn::close_descriptors(&[]);
+    spawn::close_descriptors(None);
     spawn::restore_signals((1..32).filter(|&signal| signal != libc::SIGPIPE));
     let _ = rustix::process::setsid();
     let _ = rustix::thread::set_name(c"apportion-keep");

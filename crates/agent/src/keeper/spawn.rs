@@ -9,11 +9,11 @@
 )]
 
 use std::ffi::{OsStr, OsString, c_char};
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use apportion_api::Credentials;
@@ -25,12 +25,11 @@ use nix::unistd::{ForkResult, Gid, fork, setgid, setgroups, setuid};
 use rustix::fs::{MemfdFlags, Mode};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Resource, Rlimit, geteuid, getpid, getrlimit, setrlimit};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::journal::Record;
 use super::kernel::Failure;
-use super::scribe::Desk;
 use super::steps::ChildEnds;
-use super::streams;
 use crate::cgroup::{self, Hierarchy};
 use crate::files::{path, spare_folder, would_be_local};
 use crate::hook;
@@ -135,16 +134,14 @@ fn leave_keyring() -> io::Result<()> {
     }
 }
 
-/// Closes every descriptor above the standard three, but those that are `kept`.
-pub(super) fn close_descriptors(kept: &[&OwnedFd]) {
-    let mut kept = Vec::from_iter(kept.iter().map(|it| it.as_raw_fd() as u32));
-    kept.sort_unstable();
-    let mut first = 3;
-    for end in kept.into_iter().chain([u32::MAX]) {
+/// Closes every descriptor above the standard three, but `kept`.
+pub(super) fn close_descriptors(kept: Option<u32>) {
+    let ranges =
+        [(3, kept.map_or(u32::MAX, |kept| kept - 1)), (kept.map_or(3, |kept| kept + 1), u32::MAX)];
+    for (first, last) in ranges {
         // SAFETY: the callers are a new keeper, which has opened nothing yet, and a child that
         // never returns to the code that owns the descriptors.
-        unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) };
-        first = end.saturating_add(1);
+        unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) };
     }
 }
 
@@ -154,12 +151,11 @@ pub fn bequeath_no_descriptors() {
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }
 
-/// Does `work`, which returns an exit code, in a child that has no descriptors but those that are
-/// `kept` and the standard three, which `first` may change.
+/// Does `work` in a child that has no descriptors but the standard three and `kept`, which may
+/// first change those three.
 pub(super) fn in_child(
-    kept: &[&OwnedFd],
-    first: impl FnOnce(),
-    work: impl FnOnce() -> i32,
+    kept: Option<(&OwnedFd, &dyn Fn())>,
+    work: impl FnOnce(),
 ) -> io::Result<Pid> {
     // SAFETY: the keeper has one thread, so the child finds no lock held, and may allocate.
     match unsafe { fork() }? {
@@ -172,11 +168,13 @@ pub(super) fn in_child(
                 libc::SIGCHLD,
                 super::EVACUATE.as_raw(),
             ]));
-            first();
-            close_descriptors(kept);
-            let code = work();
+            if let Some((_, first)) = &kept {
+                first();
+            }
+            close_descriptors(kept.map(|(descriptor, _)| descriptor.as_raw_fd() as u32));
+            work();
             // SAFETY: leaves without running the keeper's destructors.
-            unsafe { libc::_exit(code) }
+            unsafe { libc::_exit(127) }
         }
     }
 }
@@ -186,14 +184,12 @@ pub(super) fn spawn(
     launch: &Launch,
     site: Site,
     ends: Option<&ChildEnds>,
-    desk: Option<&Desk>,
 ) -> io::Result<(Pid, Report)> {
     let prepared = Prepared::new(launch, site);
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     let attach = || ends.iter().for_each(|ends| ends.make_standard());
-    let kept = Vec::from_iter([&writer].into_iter().chain(desk.map(Desk::descriptor)));
-    let pid = in_child(&kept, attach, || {
-        let Err(failure) = prepared.become_job(desk);
+    let pid = in_child(Some((&writer, &attach)), || {
+        let Err(failure) = prepared.become_job();
         if ends.is_some() {
             let _ = writeln!(io::stderr(), "apportion: {}", failure.message);
         }
@@ -201,7 +197,6 @@ pub(super) fn spawn(
         if site.record.pid.is_none() {
             let _ = rustix::io::write(&writer, &rmp_serde::to_vec(&failure).unwrap_or_default());
         }
-        127
     })?;
     Ok((pid, Report(reader)))
 }
@@ -342,7 +337,7 @@ impl<'a> Prepared<'a> {
         }
     }
 
-    fn become_job(&self, desk: Option<&Desk>) -> Result<!, Failure> {
+    fn become_job(&self) -> Result<!, Failure> {
         let (launch, job) = (self.launch, &self.launch.command);
         self.settle_in()?;
         self.become_user().map_err(|error| {
@@ -351,7 +346,7 @@ impl<'a> Prepared<'a> {
         let spare = spare_folder(&self.site.setup.spare, launch.credentials.uid);
         let remark = self.enter_directory(&spare)?;
         if launch.attachment.is_none() {
-            streams::redirect(launch, &spare, desk)?;
+            redirect(launch, &spare)?;
         }
         if let Some(remark) = &remark {
             drop(writeln!(io::stderr(), "apportion: {remark}"));
@@ -408,7 +403,7 @@ impl<'a> Prepared<'a> {
 }
 
 /// These are what a missing or broken mount gives.
-pub(super) fn obstacle_in(error: &io::Error) -> Obstacle {
+fn obstacle_in(error: &io::Error) -> Obstacle {
     let of_mounts =
         [libc::ENOENT, libc::EACCES, libc::ESTALE, libc::EIO, libc::EROFS, libc::ENOTCONN];
     if error.raw_os_error().is_some_and(|code| of_mounts.contains(&code)) {
@@ -416,6 +411,36 @@ pub(super) fn obstacle_in(error: &io::Error) -> Obstacle {
     } else {
         Obstacle::Job
     }
+}
+
+fn redirect(launch: &Launch, spare: &Path) -> Result<(), Failure> {
+    let flags = libc::O_APPEND | libc::O_NOCTTY | if launch.truncate { libc::O_TRUNC } else { 0 };
+    let mut to_write = File::options();
+    to_write.write(true).create(true).custom_flags(flags).mode(0o600);
+    let open = |options: &OpenOptions,
+                name: &[u8],
+                join: fn(&File) -> rustix::io::Result<()>,
+                obstacle: fn(&io::Error) -> Obstacle| {
+        let file = spare.join(path(name));
+        let joined = options.open(&file).and_then(|it| Ok(join(&it)?));
+        joined.map_err(|error| {
+            Failure::new(obstacle(&error), &format!("open {}", file.display()), error)
+        })
+    };
+    open(
+        &to_write,
+        &launch.output,
+        |it| dup2_stdout(it).and_then(|()| dup2_stderr(it)),
+        obstacle_in,
+    )?;
+    // Other nodes are asked only about the log, so they could not tell whose fault these are.
+    launch
+        .errors
+        .iter()
+        .try_for_each(|name| open(&to_write, name, |it| dup2_stderr(it), |_| Obstacle::Job))?;
+    launch.input.iter().try_for_each(|name| {
+        open(File::options().read(true), name, |it| dup2_stdin(it), |_| Obstacle::Job)
+    })
 }
 
 /// A path for a script that needs no folder which the user can reach, and no cleaning up. It has

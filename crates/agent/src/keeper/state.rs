@@ -373,10 +373,6 @@ impl<K: Kernel> Keeper<K> {
                 } else if let Some(index) = attempt.strays.iter().position(|&stray| stray == pid) {
                     attempt.strays.swap_remove(index);
                 } else {
-                    // It may be the scribe, for which alone an attempt still waits.
-                    if attempt.status.is_some() {
-                        attempt.next_look_ms = now_ms;
-                    }
                     continue;
                 }
                 attempt.reaped_cpu_ms += cpu_ms;

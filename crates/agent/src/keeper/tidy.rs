@@ -43,11 +43,7 @@ pub(super) fn begin(site: Site) -> Option<Pid> {
         }
     };
     // With no process to spare, it is better late than left.
-    let in_child = || {
-        work();
-        0
-    };
-    spawn::in_child(&[], || {}, in_child).inspect_err(|_| work()).ok()
+    spawn::in_child(None, work).inspect_err(|_| work()).ok()
 }
 
 fn result(exit: Option<&Exit>) -> &'static str {

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use apportion_api::NewJob;
+use apportion_api::{Command, NewJob};
 use rustix::fs::{Access, access};
 
 use crate::script::is_on_path;
@@ -45,5 +45,20 @@ pub(super) fn of_output(job: &NewJob) -> Option<String> {
             "there is no folder {} for the output; make it, or the job will fail",
             folder.display()
         )
+    })
+}
+
+/// Opening the log anew empties it, as it does any file that a shell's output goes to.
+pub(super) fn of_redirection(command: &Command) -> Option<String> {
+    let empties_log = |text: &[u8]| {
+        let text = String::from_utf8_lossy(text);
+        text.match_indices("/dev/std").any(|(start, _)| {
+            let before = text[..start].trim_end();
+            before.ends_with("tee") || (before.ends_with('>') && !before.ends_with(">>"))
+        })
+    };
+    let mut texts = command.script.iter().chain(&command.arguments);
+    texts.any(|it| empties_log(it)).then(|| {
+        "`> /dev/stderr` and the like empty the job's log; write `>&2`, `>>` or `tee -a`".to_owned()
     })
 }

@@ -175,6 +175,7 @@ impl Job {
             script: script.map(Into::into),
             ..command_from_here(std::mem::take(&mut self.command))?
         };
+        warn(slips::of_redirection(&command).as_slice());
         if let Some(directives) = directives {
             return directives.into_job(connection, orders, (command, self.nodes), |job| {
                 self.lay_over(job, hold)

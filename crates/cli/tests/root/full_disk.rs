@@ -53,18 +53,3 @@ fn a_full_disk_refuses_new_work_and_loses_nothing() {
     site.run("run -- true").ok();
     umount2(&site.state, MntFlags::MNT_DETACH).unwrap();
 }
-
-#[test]
-fn a_job_whose_log_does_not_fit_fails_whatever_its_exit_code() {
-    let mut site = site_with_accounts();
-    site.start_up("--cpus 1", "");
-    let small = site.work.join("small");
-    fs::create_dir(&small).unwrap();
-    mount_empty(&small, "size=16k");
-    for script in ["head -c 30000 /dev/zero; true", "yes"] {
-        let id = site.submit("--output small/log", script);
-        site.await_state(id, "failed");
-        assert!(site.reason(id).contains("log could not be written"), "{}", site.reason(id));
-    }
-    umount2(&small, MntFlags::MNT_DETACH).unwrap();
-}

@@ -287,13 +287,3 @@ fn a_token_that_was_sent_to_a_squatter_on_the_port_is_of_no_use_to_them() {
     site.start_up("--web-url https://head.example.org", "");
     assert!(answer("jane", &full).contains("items"));
 }
-
-#[test]
-fn a_job_neither_waits_for_its_scribe_nor_can_stop_it() {
-    let site = shared_machine("");
-    let scribes = "$(pgrep --parent $PPID --exact apportion-log)";
-    let script = format!(
-        "[ -n \"{scribes}\" ] && ! kill -STOP {scribes} 2>&- && ! pgrep --parent $$ && echo apart"
-    );
-    assert_eq!(run_as(&site, "bob", &format!("run -- sh -c '{script}'")).ok(), "apart\n");
-}

@@ -24,10 +24,12 @@ fn survive(mut site: Site, mut crash: impl FnMut(&mut Site, &mut fastrand::Rng))
     let mut submit = site.shell("submit", "--output /dev/null", TASK);
     let (mut random, submitted, mut crashes) =
         (fastrand::Rng::with_seed(1), AtomicBool::new(false), 0);
+    let is_answered = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for _ in 0..20_000 {
                 let ran = Ran::from(submit.output().unwrap());
+                is_answered.fetch_or(ran.code == 0, Ordering::SeqCst);
                 acknowledged.extend((ran.code == 0).then(|| ran.id()));
                 if acknowledged.len() == 1000 {
                     break;
@@ -41,6 +43,12 @@ fn survive(mut site: Site, mut crash: impl FnMut(&mut Site, &mut fastrand::Rng))
             std::thread::sleep(Duration::from_millis(random.u64(..150)));
             crash(&mut site, &mut random);
             crashes += 1;
+            // A slow server might never get to answer, and its client would then give up.
+            if crashes % 10 == 0 {
+                eventually("a submission was answered", || {
+                    is_answered.swap(false, Ordering::SeqCst) || submitted.load(Ordering::SeqCst)
+                });
+            }
         }
     });
     site.await_server();

@@ -82,6 +82,7 @@ fn a_beginners_mistakes_get_advice() {
         ("run -- 'echo a; echo b'", "sh -c"),
         ("submit sweep.sh --array 1-5", "put it first"),
         ("submit --output logs/%j.out sweep.sh", "there is no folder logs"),
+        ("run -- sh -c 'echo a >/dev/stderr'", "write `>&2`"),
         ("logs 1", "job 1 has no output; it is failed: cannot run sweep.sh"),
         ("jobs 1", "job 1 has ended: failed"),
     ] {

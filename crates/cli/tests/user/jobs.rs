@@ -65,9 +65,8 @@ fn interrupting_run_cancels_its_job() {
 #[test]
 fn logs_are_followed_from_before_the_start_to_the_end() {
     let site = Site::up("--cpus 2", "");
-    // It empties its own log on the way.
-    let id =
-        site.submit("--hold --output log", &format!("echo first; {UNTIL_GO}; echo last > log"));
+    // Writing to `/dev/stderr` in this way empties the log first.
+    let id = site.submit("--hold", &format!("echo first; {UNTIL_GO}; echo last > /dev/stderr"));
     let mut follower = site.spawn(&format!("logs -f {id}"));
     site.run(&format!("release {id}")).ok();
     let (mut output, mut text) = (BufReader::new(follower.stdout.take().unwrap()), String::new());
@@ -79,25 +78,11 @@ fn logs_are_followed_from_before_the_start_to_the_end() {
 }
 
 #[test]
-fn a_job_that_opens_its_own_output_anew_loses_none_of_it() {
-    let site = Site::up("--cpus 2", "");
-    let script =
-        "echo one; echo two > /dev/stderr; echo three | tee /dev/stdout; seq 50000; exit 3";
-    site.write_program("inner", script);
-    let numbers: String = (1..=50_000).map(|it| format!("{it}\n")).collect();
-    let ran = site.run("run -- sh -c ./inner");
-    assert!(ran.code == 3 && ran.stdout == format!("one\ntwo\nthree\nthree\n{numbers}"));
-    // What it leaves behind does not keep it running, and what it says on being stopped is kept.
-    assert_eq!(site.run("run -- sh -c 'sleep 300 & echo done > /dev/stdout'").ok(), "done\n");
-    site.write(
-        "job.sh",
-        "trap 'echo last > /dev/stderr; exit' TERM; echo first; sleep 300 & echo > again; wait",
-    );
-    let stopped = site.run("submit job.sh").id();
-    site.await_line("again");
-    site.run(&format!("cancel {stopped}")).ok();
-    site.await_state(stopped, "cancelled");
-    assert!(site.run(&format!("logs {stopped}")).ok().starts_with("first\nlast\n"));
+fn what_a_job_leaves_behind_may_finish_its_output_but_not_stay() {
+    let site = Site::up("--cpus 1", "");
+    let script = "sleep 300 & exec > >(while [ -e /proc/$$ ]; do :; done; cat); echo last";
+    assert_eq!(site.run(&format!("run -- bash -c '{script}'")).ok(), "last\n");
+    site.run("submit --output /dev/stderr -- true").refused("name a file");
 }
 
 #[test]

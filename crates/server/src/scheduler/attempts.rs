@@ -349,7 +349,6 @@ fn ending_of(exit: &Exit, node: &str) -> Option<Ending> {
         (Some(keeper::StopCause::PeerEnded), _) => return None,
         (Some(keeper::StopCause::Cancelled), _) => Ending::Cancelled,
         (Some(keeper::StopCause::OutOfMemory), _) => Ending::OutOfMemory,
-        (Some(keeper::StopCause::LogFailed), _) => Ending::LogFailed,
         (Some(keeper::StopCause::TimeLimit), _) => Ending::TimeLimit,
         (Some(keeper::StopCause::Evicted), _) => Ending::Evicted,
         (Some(keeper::StopCause::Requeued), _) => Ending::Requeued,

@@ -64,7 +64,13 @@ pub(super) fn validate(job: &NewJob) -> Result<(), String> {
     [&job.output, &job.errors, &job.input]
         .iter()
         .try_for_each(|it| validate_command(&job.command, it.as_ref()))?;
+    // When a log is opened, these are still the keeper's.
+    let is_stream = |path: &ByteBuf| path.starts_with(b"/dev/std") || path.starts_with(b"/dev/fd/");
     first_of([
+        (
+            job.output.as_ref().is_some_and(is_stream),
+            "a job has no terminal to write to; name a file for its output",
+        ),
         (job.warning.is_some_and(|it| !(1..32).contains(&it.signal)), "there is no such signal"),
         (job.after.len() > MOST_DEPENDENCIES, "a job may depend on at most 10000 others"),
         (job.terminal.is_some() && job.array.is_some(), "an array cannot have a terminal"),

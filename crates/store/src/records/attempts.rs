@@ -59,8 +59,6 @@ pub enum Ending {
     NotLaunched(String),
     TimeLimit,
     OutOfMemory,
-    /// Some of its output could not be written.
-    LogFailed,
     /// The keeper died, and the exit code with it.
     Unknown,
     Cancelled,

@@ -68,20 +68,13 @@ pub(super) fn run(
     let signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2])?;
     connection.outlast_restarts();
 
-    let private = match manner.files {
-        [None, None] => None,
-        _ => connection.job(row.id)?.private,
-    };
-    let logs =
-        private.into_iter().flat_map(|it| [it.output].into_iter().chain(it.errors)).collect_vec();
     let (mut started, mut files) = (Vec::<Task>::new(), BTreeMap::new());
     for (node_id, (node, each)) in tasks.nodes.iter().enumerate() {
         for (local_id, gpus) in each.iter().enumerate() {
             let rank = started.len();
             let field = |letter| field_of(letter, row, tasks.number, (node, node_id, rank));
             let [output, errors] = manner.files.map(|it| {
-                it.map(|it| open(&mut files, values::fill(it, true, field), appends, &logs))
-                    .transpose()
+                it.map(|it| open(&mut files, values::fill(it, true, field), appends)).transpose()
             });
             for (name, value) in
                 [("SLURM_PROCID", rank), ("SLURM_LOCALID", local_id), ("SLURM_NODEID", node_id)]
@@ -134,13 +127,8 @@ fn field_of(
     })
 }
 
-/// Each once. The job's `logs` are never emptied, nor what this process writes to.
-fn open(
-    files: &mut BTreeMap<String, Arc<File>>,
-    name: String,
-    appends: bool,
-    logs: &[String],
-) -> Result<Arc<File>> {
+/// Each once. The script's own log is never emptied.
+fn open(files: &mut BTreeMap<String, Arc<File>>, name: String, appends: bool) -> Result<Arc<File>> {
     if let Some(file) = files.get(&name) {
         return Ok(Arc::clone(file));
     }
@@ -151,7 +139,6 @@ fn open(
     let identity = |it: std::fs::Metadata| (it.dev(), it.ino());
     let mut ours = ["/dev/stdout", "/dev/stderr"]
         .into_iter()
-        .chain(logs.iter().map(String::as_str))
         .filter_map(|it| std::fs::metadata(it).ok())
         .map(identity);
     if !appends && file.metadata()?.is_file() && !ours.contains(&identity(file.metadata()?)) {

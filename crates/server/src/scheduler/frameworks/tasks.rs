@@ -266,11 +266,7 @@ impl Scheduler {
         let fate = match attempt.end.as_ref().map(|it| &it.ending) {
             Some(Ending::Exited(0)) => Fate::Finished,
             Some(
-                Ending::Exited(_)
-                | Ending::Signalled(_)
-                | Ending::NotLaunched(_)
-                | Ending::LogFailed
-                | Ending::Unknown,
+                Ending::Exited(_) | Ending::Signalled(_) | Ending::NotLaunched(_) | Ending::Unknown,
             ) => Fate::Failed,
             Some(Ending::TimeLimit) => Fate::OutOfTime,
             Some(Ending::OutOfMemory) => Fate::OutOfMemory,
