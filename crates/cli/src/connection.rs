@@ -182,7 +182,6 @@ impl Connection {
     ) -> Result<Vec<T>> {
         let (first, next) = self.page(filter, None)?;
         let Some(next) = next else { return Ok(vec![digest(first)]) };
-        allocator::expect_much();
         let unread = Mutex::new(next..u64::MAX);
         let read =
             |connection: &mut Self, newest_first, mut from, pages: SyncSender<Vec<JobRow>>| {
@@ -223,6 +222,9 @@ impl Connection {
         filter: &JobFilter,
         from: Option<u64>,
     ) -> Result<(Vec<JobRow>, Option<u64>)> {
+        if from.is_some() {
+            allocator::expect_much();
+        }
         let request = Request::Jobs { filter: filter.clone(), from, most: PAGE };
         expect!(self, request, Response::Jobs { rows, next } => (rows, next))
     }
