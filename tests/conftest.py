@@ -1,6 +1,7 @@
 """Throwaway sites for the suites that need real clients. They run as root, to be several users."""
 
 import ctypes
+import ipaddress
 import json
 import os
 import shlex
@@ -20,6 +21,8 @@ PATIENCE_S = int(os.environ.get("PATIENCE_S", "120"))
 UNTIL_GO = "while [ ! -e go ] && [ -e ../work ]; do sleep 0.1; done"
 UIDS = {"root": 0, "bob": 61001, "jane": 61002}
 CLONE_NEWNS = 0x20000
+# While a server is down, one of another suite would take the usual address, and turn its clients away.
+OWN_ADDRESS = ipaddress.ip_address("127.64.0.0") + os.getpid()
 
 
 def eventually(holds):
@@ -105,7 +108,7 @@ class Site:
 
     def up(self, options="--cpus 4", policy=""):
         (self.work / "policy.toml").write_text(policy)
-        self.line = f"up {options}"
+        self.line = f"up {options}" if "--web" in options else f"up {options} --web {OWN_ADDRESS}"
         self.start("up", f"{self.line} --policy policy.toml")
         return self
 

@@ -272,18 +272,19 @@ fn a_token_that_was_sent_to_a_squatter_on_the_port_is_of_no_use_to_them() {
     let mut site = shared_machine("");
     let token = |site: &Site, options| run_as(site, "bob", &format!("token create {options}")).ok();
     let (full, read_only) = (token(&site, ""), token(&site, "--read-only"));
-    let url = site.api("").url + "/v1/jobs";
-    let answer = |user: &str, token: &str| {
+    let answer = |site: &Site, user: &str, token: &str| {
+        let port = std::fs::read_to_string(site.state.join("web-port")).unwrap();
+        let url = format!("http://127.0.0.1:{port}/v1/jobs");
         let mut curl = Command::new("setpriv");
         curl.args(["--reuid", user, "curl", "--silent", "--noproxy", "*", &url, "--header"]);
         run(curl.arg(format!("Authorization: Bearer {}", token.trim()))).ok()
     };
-    assert!(answer("jane", &full).contains("only for processes of bob"));
+    assert!(answer(&site, "jane", &full).contains("only for processes of bob"));
     for (user, token) in [("bob", &full), ("root", &full), ("jane", &read_only)] {
-        assert!(answer(user, token).contains("items"), "{user}");
+        assert!(answer(&site, user, token).contains("items"), "{user}");
     }
     // A proxy bears everyone's.
     site.stop("up", Signal::SIGTERM);
     site.start_up("--web-url https://head.example.org", "");
-    assert!(answer("jane", &full).contains("items"));
+    assert!(answer(&site, "jane", &full).contains("items"));
 }
