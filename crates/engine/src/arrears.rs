@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::history::Fading;
 use crate::order::OrderBy;
 use crate::time::Time;
-use crate::tree::{Member, MemberId, ROOT, Step};
+use crate::tree::{Member, MemberId, Step};
 use crate::usage::UsageSnapshot;
 
 /// Holdings within this part of a due count as the due. The rest is the rounding of whole jobs.
@@ -41,6 +41,10 @@ pub(crate) struct Arrears {
 }
 
 impl Arrears {
+    fn owed_at(&self, now: Time) -> f64 {
+        self.owed + self.shortfall * (now - self.at).as_secs_f64()
+    }
+
     /// For how long they would have to hold their due again to have had it all along.
     fn seconds_behind(&self) -> f64 {
         if self.due > 0.0 { self.owed / self.due } else { 0.0 }
@@ -68,8 +72,7 @@ impl Engine {
     /// In order of path.
     pub(crate) fn lags(&self) -> Vec<(Vec<Step>, Lag)> {
         let lags = self.ageing.lines().map(|(user, arrears, last_moved)| {
-            let owed = arrears.owed + arrears.shortfall * (self.now - arrears.at).as_secs_f64();
-            (self.path_of(user), Lag { owed, last_moved })
+            (self.path_of(user), Lag { owed: arrears.owed_at(self.now), last_moved })
         });
         lags.sorted_by(|a, b| a.0.cmp(&b.0)).collect()
     }
@@ -78,8 +81,7 @@ impl Engine {
     pub fn restore_lags(&mut self, snapshot: &UsageSnapshot) {
         self.settle();
         for (path, lag) in &snapshot.lags {
-            let child = |parent: MemberId, step| self.tree[parent].children.get(step).copied();
-            if let Some(user) = path.iter().try_fold(ROOT, child) {
+            if let Some(user) = self.tree.find(path) {
                 let arrears = Arrears { owed: lag.owed, at: self.now, ..Arrears::default() };
                 self.ageing.restore(user, arrears, lag.last_moved);
             }
@@ -92,7 +94,7 @@ impl Engine {
         let (now, tree, mut overdue) = (self.now, &self.tree, Vec::new());
         let mut any_fresh = false;
         for (user, (ready, first), arrears) in self.ageing.accounts() {
-            arrears.owed += arrears.shortfall * (now - arrears.at).as_secs_f64();
+            arrears.owed = arrears.owed_at(now);
             (arrears.at, arrears.due) =
                 (now, tree.scale.share(|it| tree[user].due.amounts.get(it)));
             if ready + age <= now {

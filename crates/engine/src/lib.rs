@@ -55,10 +55,10 @@ pub use job::{JobId, JobRange, Owner, Request, Submission};
 pub use maintenance::Maintenance;
 pub use order::{Applicant, Basis, Order, OrderBy, Sibling};
 pub use policy::{
-    ANY, Backfill, Base, Billing, Bound, Component, Credential, CycleMode, EachUser, Factor,
-    Formula, Identity, Limit, Limits, Measure, Oversubscription, Percentage, Policy, Principal,
-    Queue, QueueLimits, QueueReclaim, Quota, Reclaim, RouteError, Rule, Selector, SetAside, Tag,
-    Target, TargetKind, Term, Terms, UsageBase, User, Weight,
+    ANY, Access, Backfill, Base, Billing, Bound, Component, Credential, CycleMode, EachUser,
+    Factor, Formula, Identity, Limit, Limits, Measure, Oversubscription, Percentage, Policy,
+    Principal, Queue, QueueLimits, QueueReclaim, Quota, Reclaim, RouteError, Rule, Selector,
+    SetAside, Tag, Target, TargetKind, Term, Terms, UsageBase, User, Weight,
 };
 pub use report::{Priorities, Share, Tenure};
 pub use resources::{Amounts, MILLICPUS_PER_CPU, ResourceId, Resources, TooManyResources, names};

@@ -1,5 +1,6 @@
 //! The share tree: queues, users and apps, and what each holds.
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
 use std::ops::{Index, IndexMut};
@@ -314,8 +315,13 @@ impl Tree {
         self.apps.find(FxBuildHasher.hash_one(name), is_named).copied()
     }
 
+    pub(crate) fn find(&self, path: impl IntoIterator<Item: Borrow<Step>>) -> Option<MemberId> {
+        path.into_iter()
+            .try_fold(ROOT, |parent, it| self[parent].children.get(it.borrow()).copied())
+    }
+
     pub(crate) fn find_queue(&self, path: &str) -> Option<MemberId> {
-        queue_steps(path).try_fold(ROOT, |parent, step| self[parent].children.get(&step).copied())
+        self.find(queue_steps(path))
     }
 
     /// Applies `change` to an app and everything above it.

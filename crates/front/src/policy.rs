@@ -190,7 +190,8 @@ fn queue_limits(policy: &Policy, path: &str, limits: [&Amounts; 2]) -> QueueLimi
         Principal::Group(group) => format!("@{group}"),
         Principal::Everyone => "*".to_owned(),
     };
-    let members = policy.members(path).unwrap_or(&[Principal::Everyone]).iter().map(show).collect();
+    let members =
+        policy.access(path).members().unwrap_or(&[Principal::Everyone]).iter().map(show).collect();
     let [guarantee, max] = limits.map(numbers);
     QueueLimits { path: path.to_owned(), weight, guarantee, max, members }
 }

@@ -118,7 +118,7 @@ impl Caller {
     ) -> Result<(), Failure> {
         let is_allowed = submission.uid == self.credentials.uid
             || self.is_admin(policy)
-            || (self.has_powers && policy.administers(&submission.job.queue, &self.identity));
+            || (self.has_powers && policy.access(&submission.job.queue).is_admin(&self.identity));
         let submitter = &submission.job.submitter;
         is_allowed.ok_or_else(|| {
             Failure::Forbidden(format!(

@@ -7,8 +7,8 @@ use apportion_api::node::Accepts;
 use apportion_api::roster::Trust;
 use apportion_api::{Audience, Credentials, Warning};
 use apportion_engine::{
-    Constraint, Credential, Fading, History, JobId, JobRange, Lag, Owner, Request, Role, Step,
-    Submission, Time, UsageSnapshot, Windows,
+    Constraint, Credential, Fading, JobId, JobRange, Lag, Owner, Request, Role, Step, Submission,
+    Time, UsageSnapshot, Windows,
 };
 use apportion_notation::label;
 use apportion_store::{Account, records};
@@ -113,21 +113,31 @@ pub(crate) fn trust_record(trust: Trust) -> records::Trust {
     }
 }
 
-pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
-    let member = |(path, history): (Vec<Step>, History)| {
-        let mut member =
-            records::MemberUsage { queues: Vec::new(), user: None, app: None, history };
-        for (role, name) in path {
-            match role {
-                Role::Queue => member.queues.push(name),
-                Role::User => member.user = Some(name),
-                Role::App => member.app = Some(name),
-            }
+/// Its queues, its user and its app.
+fn path_parts(path: Vec<Step>) -> (Vec<String>, Option<String>, Option<String>) {
+    let (mut queues, mut user, mut app) = (Vec::new(), None, None);
+    for (role, name) in path {
+        match role {
+            Role::Queue => queues.push(name),
+            Role::User => user = Some(name),
+            Role::App => app = Some(name),
         }
-        member
+    }
+    (queues, user, app)
+}
+
+fn path_from(queues: Vec<String>, user: Option<String>, app: Option<String>) -> Vec<Step> {
+    let queues = queues.into_iter().map(|name| (Role::Queue, name));
+    queues.chain(user.map(|it| (Role::User, it))).chain(app.map(|it| (Role::App, it))).collect()
+}
+
+pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
+    let member = |(path, history)| {
+        let (queues, user, app) = path_parts(path);
+        records::MemberUsage { queues, user, app, history }
     };
     let lag = |(path, Lag { owed, last_moved })| {
-        let records::MemberUsage { queues, user, .. } = member((path, History::new()));
+        let (queues, user, _) = path_parts(path);
         Some(records::Lag { queues, user: user?, owed, last_moved: last_moved.millis() })
     };
     let UsageSnapshot { at, fading, capacity, coverage, members, tags, budget_repaid, lags } =
@@ -158,19 +168,16 @@ pub(crate) fn usage_record(snapshot: UsageSnapshot) -> records::Usage {
 
 pub(crate) fn usage_snapshot(usage: records::Usage) -> UsageSnapshot {
     let member = |records::MemberUsage { queues, user, app, history }| {
-        let queues = queues.into_iter().map(|name| (Role::Queue, name));
-        let below = user
-            .map(|name| (Role::User, name))
-            .into_iter()
-            .chain(app.map(|name| (Role::App, name)));
-        (queues.chain(below).collect(), history)
+        (path_from(queues, user, app), history)
     };
     let tag = |(kind, name, history): (String, _, _)| {
         Some((Credential::TAGS.into_iter().find(|it| it.word() == kind)?, name, history))
     };
     let lag = |records::Lag { queues, user, owed, last_moved }| {
-        let path = queues.into_iter().map(|name| (Role::Queue, name)).chain([(Role::User, user)]);
-        (path.collect(), Lag { owed, last_moved: Time::from_millis(last_moved) })
+        (
+            path_from(queues, Some(user), None),
+            Lag { owed, last_moved: Time::from_millis(last_moved) },
+        )
     };
     let records::Usage { at, fading, capacity, coverage, members, tags, budget_repaid, lags } =
         usage;

@@ -18,6 +18,7 @@ pub(crate) struct Rehearsal {
     pub(crate) now: Time,
     /// What keeps every job waiting, whatever the engine says.
     pub(crate) outage: Option<String>,
+    pub(crate) closed_nodes: explain::NodeStates,
 }
 
 impl Rehearsal {
@@ -38,7 +39,7 @@ impl Rehearsal {
         };
         let Some(explanation) = self.engine.explain(self.now, jobs) else { return plain };
         let explain::Why { blockers, standing, ahead, changes, options } =
-            explain::why(&explanation);
+            explain::why(&explanation, &self.closed_nodes);
         let outage = self.outage.map(|text| ("store", text.to_owned()));
         let blockers = outage
             .into_iter()

@@ -427,6 +427,8 @@ fn redirect(launch: &Launch, spare: &Path) -> Result<(), Failure> {
             Failure::new(obstacle(&error), &format!("open {}", file.display()), error)
         })
     };
+    // A link to `/dev/stderr` would otherwise lead to the keeper's log. Its output is `/dev/null`.
+    let _ = dup2_stderr(rustix::stdio::stdout());
     open(
         &to_write,
         &launch.output,

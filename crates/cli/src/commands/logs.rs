@@ -54,8 +54,15 @@ pub(crate) fn logs(mut connection: Connection, &Logs { id, follow }: &Logs) -> R
     })?;
     if !printer.has_printed {
         let row = connection.job(id)?.row;
+        // As after a restore, when a job may have run since the backup.
+        let is_there = |file: &&str| std::fs::metadata(file).is_ok_and(|it| it.len() > 0);
+        let file = detail.private.as_ref().map(|it| &*it.output).filter(is_there);
+        let output = match file.filter(|_| row.attempts == 0) {
+            Some(file) => format!("no start on record, though {file} is there"),
+            None => "no output".to_owned(),
+        };
         if let Some(reason) = row.reason {
-            say(&format!("job {id} has no output; it is {}: {reason}", row.state));
+            say(&format!("job {id} has {output}; it is {}: {reason}", row.state));
         }
     }
     anyhow::ensure!(unreadable == 0, "{unreadable} of the logs could not be read");

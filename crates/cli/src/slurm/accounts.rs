@@ -107,11 +107,17 @@ fn associations(policy: &Policy, shares: &[ShareRow], users: &[String]) -> Vec<A
         .queues
         .iter()
         .map(|it| (&*it.path, if let Weight::Fixed(weight) = it.weight { weight } else { 1.0 }));
+    let overrides = policy.placement.iter().any(|it| it.overrides);
     let mut all = Vec::new();
     for (queue, weight) in [("", 1.0)].into_iter().chain(queues.sorted_by_key(|it| it.0)) {
         let own = Association { queue: queue.to_owned(), weight, ..Association::default() };
         all.push(Association { usage: usage("queue", queue), ..own });
-        let may_enter = policy.entry_to(queue);
+        let access = policy.access(queue);
+        // Routing takes a pass over the policy, and only a rule that overrides can send them elsewhere.
+        let may_enter = |identity| {
+            let route = || policy.route(Some(queue), "default", identity, false);
+            access.admits(identity) && (!overrides || route().is_ok_and(|it| it == queue))
+        };
         for (usual, identity) in &users {
             if usual.as_deref() == Some(queue) || (!queue.is_empty() && may_enter(identity)) {
                 let (user, default_queue) =

@@ -17,12 +17,12 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tempfile::NamedTempFile;
 
-use super::cluster::{Partitions, account_of};
+use super::cluster::{account_of, partition_of};
 use super::environment::Environment;
 use super::options::Options;
 use super::plan::{self, Plan};
 use super::rejection::reword;
-use super::{Command, connect, fields, slots};
+use super::{Command, connect, slots};
 use crate::attach::{self, Step};
 use crate::commands::submit::command_from_here;
 use crate::connection::Connection;
@@ -101,7 +101,6 @@ impl Allocation {
                 (!has_started.load(Ordering::SeqCst)).then(cancel)
             });
         }
-        let partitions = Partitions::read(&mut connection)?;
         let row = await_start(&mut connection, id, |news| {
             if !is_quiet {
                 say(&format!("{}: job {id} {news}", options.command))
@@ -114,7 +113,7 @@ impl Allocation {
         environment.set("SLURM_JOB_ID SLURM_JOBID", id);
         environment.set("SLURM_NODELIST SLURM_JOB_NODELIST", row.nodes.join(","));
         environment.set("SLURM_JOB_USER", &row.user);
-        environment.set("SLURM_JOB_PARTITION", fields::partition(&row, &partitions.default));
+        environment.set("SLURM_JOB_PARTITION", partition_of(&mut connection, &row)?);
         environment.set("SLURM_JOB_ACCOUNT", account_of(&row.queue));
         let address = StepAddress {
             attempt: AttemptId { job: id, number: row.attempts },

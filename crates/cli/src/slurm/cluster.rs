@@ -1,12 +1,14 @@
 //! The cluster in Slurm's terms. A partition is the nodes with a label that has no `=`.
 
 use anyhow::Result;
+use apportion_api::JobRow;
 use apportion_api::roster::NodeStatus;
 use apportion_engine::Policy;
 use apportion_notation::document::Document;
 use apportion_notation::policy::{self, Orders};
 use itertools::Itertools;
 
+use super::fields;
 use crate::connection::Connection;
 
 /// The account of jobs that are in no queue.
@@ -42,6 +44,19 @@ impl Cluster {
     pub(super) fn is_in(&self, node: &NodeStatus, partition: &str) -> bool {
         partition == self.partitions.default || node.labels.contains(partition)
     }
+}
+
+/// Of those that a running job asked for, the first that has its first node.
+pub(super) fn partition_of(connection: &mut Connection, row: &JobRow) -> Result<String> {
+    let partitions = Partitions::read(connection)?;
+    let asked = fields::partition(row, &partitions.default).to_owned();
+    if !asked.contains(',') {
+        return Ok(asked);
+    }
+    let cluster = Cluster { nodes: nodes(connection)?, partitions };
+    let node = cluster.nodes.iter().find(|it| it.name == row.nodes[0]);
+    let used = asked.split(',').find(|it| node.is_some_and(|node| cluster.is_in(node, it)));
+    Ok(used.unwrap_or(&cluster.partitions.default).to_owned())
 }
 
 /// Those that run jobs, with `n9` before `n10`.

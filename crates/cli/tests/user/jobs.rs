@@ -82,7 +82,17 @@ fn what_a_job_leaves_behind_may_finish_its_output_but_not_stay() {
     let site = Site::up("--cpus 1", "");
     let script = "sleep 300 & exec > >(while [ -e /proc/$$ ]; do :; done; cat); echo last";
     assert_eq!(site.run(&format!("run -- bash -c '{script}'")).ok(), "last\n");
-    site.run("submit --output /dev/stderr -- true").refused("name a file");
+}
+
+#[test]
+fn a_log_cannot_be_one_of_the_keepers_streams() {
+    let site = Site::up("--cpus 1", "");
+    for stream in ["/dev/stderr", "/proc/self/fd/2"] {
+        site.run(&format!("submit --output {stream} -- true")).refused("name a file");
+    }
+    std::os::unix::fs::symlink("/dev/stderr", site.work.join("link")).unwrap();
+    site.await_state(site.submit("--output link", "readlink /proc/self/fd/2 > seen"), "succeeded");
+    assert_eq!(site.read("seen"), "/dev/null\n");
 }
 
 #[test]

@@ -23,6 +23,9 @@ fn a_drained_node_finishes_its_jobs_and_takes_no_more_until_resumed() {
     site.write("go", "");
     site.await_node("one", "drained");
     assert!(site.job(running)["state"] == "succeeded" && site.job(waiting)["state"] == "pending");
+    for line in [&format!("why {waiting}"), "submit --dry-run -- true"] {
+        assert!(site.run(line).ok().contains("1 down (one is drained)"), "{line}");
+    }
     site.run("node resume one").ok();
     site.await_state(waiting, "succeeded");
 }

@@ -84,6 +84,7 @@ fn a_restore_starts_no_job_that_may_have_run_and_gives_no_node_its_powers_back()
     site.run("node resume one").ok();
     site.await_node("one", "up");
     assert!(site.job(job)["attempts"] == 0 && site.node("one")["trust"] == "users");
+    assert!(site.run(&format!("logs {job}")).stderr.contains("work/log is there; it is pending"));
     site.run("cycle resume").ok();
     site.await_state(job, "succeeded");
     assert_eq!(site.read("log"), "from a run since the backup\nagain\n");

@@ -276,11 +276,17 @@ fn the_default_partition_follows_the_nodes_labels() {
     assert_eq!(told(&site), format!("fast\n{user}"));
     site.join("two", "--cpus 1");
     assert_eq!(told(&site), format!("all\n{user}"));
+    site.join("three", "--cpus 2 --label wide");
+    let either = "-Q -c 2 -p fast,wide";
+    let print = "printenv SLURM_JOB_PARTITION";
+    let both =
+        format!("sbatch {either} -W -o told --wrap '{print}'; cat told; salloc {either} {print}");
+    assert_eq!(slurm(&site, &both).ok(), "wide\nwide\n");
     let moved = "id=$(sbatch --parsable -H -o told --wrap 'printenv SLURM_JOB_PARTITION SLURM_JOB_ACCOUNT'); \
                  scontrol update jobid=$id partition=fast && scontrol release $id && echo $id";
     site.await_state(slurm(&site, moved).id(), "succeeded");
     assert_eq!(site.read("told"), "fast\nroot\n");
-    site.run("node remove two").ok();
+    site.run("node remove two three").ok();
     assert_eq!(told(&site), format!("fast\n{user}"));
 }
 
@@ -290,4 +296,14 @@ fn a_step_does_not_empty_its_jobs_log() {
     let script = "echo first; until [ -s log ]; do sleep 0.1; done; srun -o log echo second";
     site.await_state(sbatch(&site, "-o log -e log", script), "succeeded");
     assert_eq!(site.read("log"), "first\nsecond\n");
+}
+
+#[test]
+fn a_user_is_listed_only_under_accounts_that_their_jobs_can_reach() {
+    let queues = "[queue.open]\n[queue.pen]\n[user.bob]\n[user.jane]\n";
+    let rule = "[[placement]]\nwho = ['bob']\nqueue = 'pen'\noverride = true";
+    let site = Site::up("--cpus 1", &format!("{queues}{rule}"));
+    let listed = slurm(&site, "sacctmgr -nP show assoc format=account,user").ok();
+    let of = |user| listed.lines().filter_map(|it| it.strip_suffix(user)).collect::<Vec<_>>();
+    assert_eq!([of("|bob"), of("|jane")], [vec!["pen"], vec!["root", "open", "pen"]]);
 }

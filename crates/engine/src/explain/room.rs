@@ -13,8 +13,8 @@ pub struct Room {
     pub wanted: u32,
     /// How many are up.
     pub up: u64,
-    /// How many are not, or have maintenance in its way.
-    pub down: u64,
+    /// Those that are not, or have maintenance in its way.
+    pub down: Vec<String>,
     /// How many have room for it now.
     pub fitting: u64,
     /// What those that are up have, of the resources that it asks for.
@@ -36,22 +36,19 @@ impl Engine {
             if !class.could_hold(&shape.ask) || !shape.request.accepts(node.name()) {
                 continue;
             }
-            let is_open = node.up && cluster.closures.admit(id, &shape.request);
-            *(if is_open { &mut room.up } else { &mut room.down }) += 1;
-            if is_open {
-                let open = node.room_now.minus(&cluster.withheld(id, &shape.ask, |_, _| true));
-                let lack = class.need(&shape.ask).minus(&open);
-                capacity += &class.capacity_for(&shape.ask);
-                free += &open;
-                if lack.is_zero() {
-                    room.fitting += 1;
-                } else {
-                    lacks.push((
-                        scale.size(Default::default(), |it| lack.get(it) as f64),
-                        id,
-                        lack,
-                    ));
-                }
+            if !node.up || !cluster.closures.admit(id, &shape.request) {
+                room.down.push(node.name().to_owned());
+                continue;
+            }
+            room.up += 1;
+            let open = node.room_now.minus(&cluster.withheld(id, &shape.ask, |_, _| true));
+            let lack = class.need(&shape.ask).minus(&open);
+            capacity += &class.capacity_for(&shape.ask);
+            free += &open;
+            if lack.is_zero() {
+                room.fitting += 1;
+            } else {
+                lacks.push((scale.size(Default::default(), |it| lack.get(it) as f64), id, lack));
             }
         }
         let asked = shape.kind - cluster.pools.kind();

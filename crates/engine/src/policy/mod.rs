@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use self::formula::{Component, Factor, Formula, Term};
 pub use self::limits::{Base, Bound, Limit, Limits, Oversubscription, Percentage, QueueLimits};
 pub use self::queue::{EachUser, Queue, QueueReclaim, Selector, SetAside, Weight};
-pub use self::routing::{Identity, Principal, RouteError, Rule};
+pub use self::routing::{Access, Identity, Principal, RouteError, Rule};
 pub use self::terms::{Credential, Quota, Tag, Target, TargetKind, Terms, User};
 use crate::history::Fading;
 use crate::order::{Basis, OrderBy};

@@ -84,25 +84,31 @@ pub enum RouteError {
     Rejected(usize),
 }
 
+/// Who may use a queue, by its settings and those of the queues above it.
+#[derive(Debug)]
+pub struct Access<'a>(Vec<&'a Queue>);
+
+impl<'a> Access<'a> {
+    /// Its own, or else those of the nearest parent that has any.
+    pub fn members(&self) -> Option<&'a [Principal]> {
+        self.0.iter().find_map(|queue| queue.members.as_deref())
+    }
+
+    /// Whether a user is among its `admins`, or those of a queue above it.
+    pub fn is_admin(&self, identity: &Identity) -> bool {
+        self.0.iter().any(|queue| identity.is_among(&queue.admins))
+    }
+
+    /// Whether a user may submit to it.
+    pub fn admits(&self, identity: &Identity) -> bool {
+        self.members().is_none_or(|all| identity.is_among(all)) || self.is_admin(identity)
+    }
+}
+
 impl Policy {
-    /// The members of a queue: its own, or else those of the nearest parent that has any.
-    pub fn members<'a>(&'a self, path: &'a str) -> Option<&'a [Principal]> {
-        self.queues_over(path).find_map(|queue| queue.members.as_deref())
-    }
-
-    /// Whether a user is among the `admins` of this queue, or of one above it.
-    pub fn administers(&self, path: &str, identity: &Identity) -> bool {
-        self.queues_over(path).any(|queue| identity.is_among(&queue.admins))
-    }
-
-    /// The test of who may submit to a queue. Making it goes through the whole policy; using it does not.
-    pub fn entry_to<'a>(&'a self, path: &'a str) -> impl Fn(&Identity) -> bool {
-        let over: Vec<_> = self.queues_over(path).collect();
-        let members = over.iter().find_map(|queue| queue.members.as_deref());
-        move |identity| {
-            members.is_none_or(|all| identity.is_among(all))
-                || over.iter().any(|queue| identity.is_among(&queue.admins))
-        }
+    /// Making this goes through the whole policy; using it does not.
+    pub fn access<'a>(&'a self, path: &'a str) -> Access<'a> {
+        Access(self.queues_over(path).collect())
     }
 
     /// The queue for a job that asks for `asked`. An `admin` may use any that exists or could.
@@ -124,7 +130,7 @@ impl Policy {
             None => Some(Err(RouteError::Rejected(position))),
             Some(_) => {
                 let mut paths = rule.paths(identity).into_iter();
-                paths.find(|path| exists(path) && self.entry_to(path)(identity)).map(Ok)
+                paths.find(|path| exists(path) && self.access(path).admits(identity)).map(Ok)
             }
         });
         let path = match (placed, asked) {
@@ -137,7 +143,8 @@ impl Policy {
                 // Were anyone free to make queues, each would be one more share.
                 let theirs =
                     || rules.clone().any(|it| it.1.paths(identity).iter().any(|it| it == path));
-                let allowed = self.entry_to(path)(identity) && (!may_be_made(path) || theirs());
+                let allowed =
+                    self.access(path).admits(identity) && (!may_be_made(path) || theirs());
                 if !allowed && !admin {
                     return Err(RouteError::NotMember(Credential::Queue, path.to_owned()));
                 }

@@ -8,7 +8,7 @@ use apportion_engine::{AccountName, Amounts, names};
 
 pub use self::refusal::{refusal, route_error, unknown_queue};
 pub use self::wait::{kind_of_wait, wait};
-pub use self::why::{Why, why};
+pub use self::why::{NodeStates, Why, why};
 use crate::quantity::{show_amount, show_amounts};
 
 /// Such as `group physics`, or `user bob in queue physics`.

@@ -1,5 +1,7 @@
 //! The whole answer for one waiting job.
 
+use std::collections::BTreeMap;
+
 use apportion_engine::{Change, Exceeded, Explanation, Outlook, Room, Shortage, Wait, names};
 use itertools::Itertools;
 
@@ -25,12 +27,18 @@ pub struct Why {
     pub options: Vec<String>,
 }
 
+/// By name, the state of each node that takes no jobs, which the engine does not know.
+pub type NodeStates = BTreeMap<String, String>;
+
 /// Puts all but the forecast into words, since that needs a clock.
-pub fn why(explanation: &Explanation) -> Why {
+pub fn why(explanation: &Explanation, states: &NodeStates) -> Why {
     let Explanation { waits, ahead, remedy, .. } = explanation;
     let by_user = ahead.by_user.iter().map(|(user, jobs)| format!("{jobs} of {user}"));
     Why {
-        blockers: waits.iter().map(|it| (kind_of_wait(it), blocker(it, explanation))).collect(),
+        blockers: waits
+            .iter()
+            .map(|it| (kind_of_wait(it), blocker(it, explanation, states)))
+            .collect(),
         standing: standing(explanation),
         ahead: match ahead.jobs {
             0 => "no waiting job".to_owned(),
@@ -46,29 +54,37 @@ fn some_of(items: impl ExactSizeIterator<Item = impl std::fmt::Display>) -> Stri
     items.take(NAMED).join(", ") + &more.unwrap_or_default()
 }
 
-fn blocker(it: &Wait, explanation: &Explanation) -> String {
+fn blocker(it: &Wait, explanation: &Explanation, states: &NodeStates) -> String {
     match (it, &explanation.room) {
         (Wait::Held, _) => "it is held".to_owned(),
         (Wait::Dependencies(_), _) => {
             format!("{}: {}", wait(it), some_of(explanation.awaited.iter()))
         }
         (Wait::Room { .. } | Wait::NodesDown(_), Some(room)) => {
-            format!("{}: {}", wait(it), nodes(room))
+            format!("{}: {}", wait(it), nodes(room, states))
         }
         _ => wait(it),
     }
 }
 
 /// Tells nodes that are busy from nodes that are down.
-fn nodes(Room { wanted, up, down, fitting, capacity, free, .. }: &Room) -> String {
-    let mut text = match (up, down) {
+fn nodes(
+    Room { wanted, up, down, fitting, capacity, free, .. }: &Room,
+    states: &NodeStates,
+) -> String {
+    let mut text = match (up, down.len() as u64) {
         (0, 0) => return "no node could hold it as the nodes and the policy now stand".to_owned(),
         (1, 0) => "the 1 node that could hold it is up".to_owned(),
         (_, 0) => format!("all {up} nodes that could hold it are up"),
-        _ => {
+        (_, down) => {
             format!("of {} that could hold it, {up} up and {down} down", counted(up + down, "node"))
         }
     };
+    let named =
+        down.iter().filter_map(|it| Some(format!("{it} is {}", states.get(it)?))).collect_vec();
+    if !named.is_empty() {
+        text += &format!(" ({})", some_of(named.iter()));
+    }
     if *wanted > 1 {
         text += &format!(", and {fitting} of the {wanted} that it needs have room");
     }
@@ -99,10 +115,11 @@ fn standing(
         Outlook::BeyondDue => "it would go beyond that due, or what history leaves of it, so nothing is evicted for it".to_owned(),
         Outlook::After(delay) => format!("it is within its due, so borrowed share may be reclaimed for it in {}", show_duration(delay)),
         Outlook::OverBudget(wait) => format!(
- "it is within that due, but no cheap evictions would make room for it, and the budget for costly ones (reclaim.max_lost_work) is {}",
- wait.map_or("0".to_owned(), |wait| format!("spent for another {}", show_duration(wait)))
-),
-Outlook::NoVictims => "it is within its due, but the jobs in its way may not be evicted: they are within \
+            "it is within that due, but no cheap evictions would make room for it, \
+             and the budget for costly ones (reclaim.max_lost_work) is {}",
+            wait.map_or("0".to_owned(), |it| format!("spent for another {}", show_duration(it)))
+        ),
+        Outlook::NoVictims => "it is within its due, but the jobs in its way may not be evicted: they are within \
                                their own dues or guarantees, protected, too young, or too large to be fair".to_owned(),
     }));
     if *nice {

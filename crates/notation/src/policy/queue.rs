@@ -58,7 +58,7 @@ pub(super) fn check_members(value: &Value, policy: &Policy) -> Result<(), Proble
             () if !queue.set_aside.is_empty() => "nodes set aside",
             () => continue,
         };
-        if policy.members(&queue.path).is_none() {
+        if policy.access(&queue.path).members().is_none() {
             return Err(entry
                 .key_problem(format!("queue `{}` has {what}, so it needs `members`", queue.path))
                 .help(r#"add members = ["@group", "user"], or ["*"] to let anyone use it"#));

@@ -204,11 +204,16 @@ impl Review {
         let named = policy.named_resources().chain(measured).unique();
         let absent =
             named.filter(|&resource| self.capacity.get(resource).is_none_or(|it| *it == 0));
-        self.warnings
-            .extend(absent.map(|resource| match matches!(&policy.measure, Measure::Resource(it) if it == resource) {
-            true => format!("no node that is up has any `{resource}`, by which shares and limits are measured; change `measure`, or state how much there is"),
-            false => format!("no node that is up has any `{resource}`"),
-        }));
+        for resource in absent {
+            let remedy = match &policy.measure {
+                Measure::Resource(it) if it == resource => {
+                    ", by which shares and limits are measured; \
+                     change `measure`, or state how much there is"
+                }
+                _ => "",
+            };
+            self.warnings.push(format!("no node that is up has any `{resource}`{remedy}"));
+        }
         for (queue, set_aside) in
             policy.queues.iter().flat_map(|queue| queue.set_aside.iter().map(move |it| (queue, it)))
         {

@@ -212,7 +212,7 @@ impl Scheduler {
         api::SetAside { queue, node, part }: api::SetAside,
     ) -> Result<String, String> {
         ensure(self.stated.has_queue(&queue), || explain::unknown_queue(&queue, &self.stated))?;
-        ensure(self.stated.members(&queue).is_some(), || {
+        ensure(self.stated.access(&queue).members().is_some(), || {
             format!("queue {queue} has no `members`, so anyone could use what is set aside for it")
         })?;
         ensure(part.is_empty() || part.values().any(|&amount| amount > 0), || {

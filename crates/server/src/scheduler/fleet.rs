@@ -9,6 +9,7 @@ use apportion_api::node::{Refusal, ToAgent};
 use apportion_api::roster::{AgentStatus, NodeAction, NodeState, NodeStatus};
 use apportion_api::{Failure, Response};
 use apportion_engine::{Amounts, LONGEST_NOTICE, names};
+use apportion_notation::explain::NodeStates;
 use apportion_notation::explain::counted;
 use apportion_notation::name;
 use apportion_notation::quantity::show_duration;
@@ -17,7 +18,7 @@ use itertools::Itertools;
 
 use super::agents::reported;
 use super::nodes::{Admission, Failures, Node, NodeKey};
-use super::{Fault, MOST_NAMED, Scheduler};
+use super::{Fault, Scheduler};
 use crate::convert::{self, seconds};
 use crate::pods::Closure;
 use apportion_front::rows::{number, numbers};
@@ -175,22 +176,9 @@ impl Scheduler {
         keys.map(|key| self.node_row(key)).collect()
     }
 
-    /// Some of those that are large enough for a job and take none for now, each with its state.
-    pub(crate) fn nodes_out_of_service(&self, job: &apportion_store::records::Job) -> String {
-        let needs = [
-            (names::CPU, job.millicpus),
-            (names::MEMORY, job.memory.unwrap_or(0)),
-            (names::GPU, job.gpus),
-        ];
-        let is_large = |node: &Node| {
-            needs
-                .iter()
-                .all(|&(name, need)| node.record.capacity.get(name).map_or(0, |it| *it) >= need)
-        };
-        let nodes = self.nodes.iter().filter(|it| it.runs_jobs() && !it.is_open && is_large(it));
-        let mut named = nodes.map(|it| format!("{} is {}", it.name(), self.state_of(it)));
-        let first = named.by_ref().take(MOST_NAMED).join(", ");
-        if named.next().is_some() { first + ", ..." } else { first }
+    pub(super) fn closed_nodes(&self) -> NodeStates {
+        let closed = self.nodes.iter().filter(|it| it.runs_jobs() && !it.is_open);
+        closed.map(|it| (it.name().to_owned(), self.state_of(it).to_string())).collect()
     }
 
     pub(crate) fn partitions(&self) -> Response {
@@ -277,7 +265,10 @@ impl Scheduler {
             strangers.map(|it| {
                 (
                     NodeState::Occupied,
-                    format!("it waits for the end of jobs that are not on the books: {it}"),
+                    format!(
+                        "it waits for the end of jobs that are not on the books, \
+                         which `node drain --evict` stops: {it}"
+                    ),
                 )
             }),
         ];

@@ -270,7 +270,12 @@ impl Scheduler {
     }
 
     pub(crate) fn rehearsal(&self) -> Rehearsal {
-        Rehearsal { engine: self.engine.clone(), now: self.clock.now(), outage: self.outage() }
+        Rehearsal {
+            engine: self.engine.clone(),
+            now: self.clock.now(),
+            outage: self.outage(),
+            closed_nodes: self.closed_nodes(),
+        }
     }
 
     pub(crate) fn time_to_next_duty(&self) -> Option<Duration> {

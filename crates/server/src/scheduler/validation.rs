@@ -64,8 +64,9 @@ pub(super) fn validate(job: &NewJob) -> Result<(), String> {
     [&job.output, &job.errors, &job.input]
         .iter()
         .try_for_each(|it| validate_command(&job.command, it.as_ref()))?;
-    // When a log is opened, these are still the keeper's.
-    let is_stream = |path: &ByteBuf| path.starts_with(b"/dev/std") || path.starts_with(b"/dev/fd/");
+    // When a log is opened, these lead nowhere.
+    let streams = ["/dev/std", "/dev/fd/", "/proc/self/fd/"];
+    let is_stream = |path: &ByteBuf| streams.iter().any(|it| path.starts_with(it.as_bytes()));
     first_of([
         (
             job.output.as_ref().is_some_and(is_stream),

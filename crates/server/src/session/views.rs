@@ -37,7 +37,7 @@ impl Session {
             Ok((listing::find(store, id)?, listing::detail(store, id, viewer)?.row.state))
         };
         let (submission, state) = self.query(read).await?;
-        let (is_of_pods, asked) = (submission.job.pods.is_some(), submission.job.clone());
+        let is_of_pods = submission.job.pods.is_some();
         let why = self.rehearse(move |it| {
             let (rehearsal, jobs) = (it.rehearsal(), convert::job_range(submission.select(id)));
             // If the engine finds that it does not wait, it has started since the store was read.
@@ -54,11 +54,6 @@ impl Session {
             why.blockers.insert(0, Blocker { kind: kind.to_owned(), text });
             why.changes = vec!["wait for that no longer".to_owned()];
             why.options.push("--no-after".to_owned());
-        }
-        if let Some(blocker) = why.blockers.iter_mut().find(|it| it.kind == "nodes_down") {
-            let nodes =
-                self.shared.scheduler.read(move |it| it.nodes_out_of_service(&asked)).await?;
-            blocker.text.extend((!nodes.is_empty()).then(|| format!(" ({nodes})")));
         }
         // They are those of `update`, which a pod does not take.
         why.options.retain(|_| !is_of_pods);

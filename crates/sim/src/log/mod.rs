@@ -110,7 +110,8 @@ impl Log {
 
     /// Takes a job, or counts it as skipped. Fails only when there are too many.
     pub fn add(&mut self, job: &LoggedJob) -> Result<(), String> {
-        if self.entries.len() >= MOST_JOBS as usize {
+        let skipped: u64 = self.skipped.values().map(|&(count, _)| count).sum();
+        if self.entries.len() as u64 + skipped >= MOST_JOBS.into() {
             return Err(format!("a log may have at most {MOST_JOBS} jobs"));
         }
         match self.entry(job) {
@@ -154,5 +155,19 @@ impl Log {
         Some(Arc::clone(
             self.submitters.entry(key).or_insert(Arc::new(Submitter { owner, groups })),
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Log, LoggedJob};
+
+    #[test]
+    fn a_log_takes_jobs_up_to_its_limit() {
+        let mut log = Log::default();
+        log.skipped.insert("it has no run time", (19_999_999, 1));
+        assert_eq!(log.add(&LoggedJob::default()), Ok(()));
+        let refusal = log.add(&LoggedJob::default()).unwrap_err();
+        assert_eq!(refusal, "a log may have at most 20000000 jobs");
     }
 }
