@@ -1,12 +1,12 @@
 //! Work that a limit holds back leaves the sequence, or drops to a later tier, until something
 //! happens that could lift the limit. Otherwise every walk would have to pass all of it.
 //!
-//! A group is put behind a gate only when a walk meets it.
+//! A group is put behind a gate only when a walk meets it, so no decision may turn on whether one has.
 
 use std::collections::BTreeSet;
 
 use crate::accounts::{Account, AccountId, BadgeId, Bounds};
-use crate::backlog::GroupKey;
+use crate::backlog::{Group, GroupKey};
 use crate::engine::Engine;
 use crate::order::Tier;
 use crate::resources::{Ceiling, ResourceId, Resources};
@@ -148,6 +148,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn is_kept_from(&self, group: GroupKey, tier: Tier) -> bool {
+        self.verdict(group).0.is_none_or(|belongs| belongs > tier)
+    }
+
     /// Puts a group where it now belongs, and returns that tier.
     pub(crate) fn regate(&mut self, key: GroupKey) -> Option<Tier> {
         let (tier, gate) = self.verdict(key);
@@ -158,6 +162,15 @@ impl Engine {
             self.seat(key, tier, place);
         }
         tier
+    }
+
+    /// Does at once what walks would do as they met each group.
+    pub(crate) fn gate_all(&mut self) {
+        let is_kept =
+            |(&key, group): (_, &Group)| self.is_kept_from(key, group.tier?).then_some(key);
+        for key in self.backlog.groups.iter().filter_map(is_kept).collect::<Vec<_>>() {
+            self.regate(key);
+        }
     }
 
     /// Looks again at what is behind the gates that may have opened. Returns whether any has.

@@ -197,6 +197,9 @@ impl<'a> Draft<'a> {
         }
         while self.missing_nodes() > 0 {
             let lesson = lessons.by_claimant.entry(self.key()).or_default();
+            if engine.is_exhaustive(Stage::Reclaim) {
+                lesson.trail.start_over();
+            }
             let Some((node, victims)) = self.best_node_to_clear(donors, paper, lesson) else {
                 return false;
             };

@@ -106,7 +106,7 @@ impl Engine {
     /// Moves a group on if a limit now keeps it from the tier that it was met in. One that belongs
     /// in a better tier is served where it is, since the walk has left that tier behind.
     pub(super) fn is_gated(&mut self, group: GroupKey, tier: Tier) -> bool {
-        let is_gated = self.verdict(group).0.is_none_or(|belongs| belongs > tier);
+        let is_gated = self.is_kept_from(group, tier);
         if is_gated {
             self.regate(group);
         }

@@ -60,9 +60,9 @@ impl Engine {
             self.sequence.begin_walk();
             if self.next_claimant().is_some() {
                 let expiring = self.count_on_expiring_jobs();
-                if expiring {
-                    self.sequence.begin_walk();
-                }
+                // Victims move forward in the order, so it matters how far the walk has passed.
+                self.gate_all();
+                self.sequence.begin_walk();
                 self.count_just_placed();
                 self.plan_reservations();
                 return self.make_claims() || expiring;

@@ -198,8 +198,11 @@ impl Engine {
                 member.weight_with_history = member.weight / penalty;
                 member.next_jobs.clear();
                 if penalty > 1.0 {
-                    member.next_jobs.extend(self.sequence.next_jobs(id, &self.shapes));
-                    penalised = true;
+                    // Nobody's next job is one that a limit holds back.
+                    if !std::mem::replace(&mut penalised, true) {
+                        self.gate_all();
+                    }
+                    self.tree[id].next_jobs.extend(self.sequence.next_jobs(id, &self.shapes));
                 }
             }
             let member = &self.tree[id];

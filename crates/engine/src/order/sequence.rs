@@ -224,9 +224,9 @@ impl Sequence {
         let roots = self.lanes_of(ROOT).iter().filter(|&&((of, kind), lane)| {
             of == tier && !sieve.skips_member(self.lanes[lane].rank, kind)
         });
-        let firsts =
-            roots.filter_map(|&((_, kind), lane)| self.first_in(engine, lane, kind, sieve));
-        firsts.min_by(|a, b| self.standings(engine, a).cmp(&self.standings(engine, b)))
+        let firsts = roots.filter_map(|&(track, lane)| self.first_in(engine, lane, track, sieve));
+        let standings = |stop: &Stop| self.standings(engine, tier, stop);
+        firsts.min_by(|a, b| standings(a).cmp(&standings(b)))
     }
 
     pub(crate) fn pass(&self, stop: Stop) {
@@ -238,7 +238,7 @@ impl Sequence {
         &self,
         engine: &Engine,
         id: LaneId,
-        kind: ResourceSet,
+        track @ (tier, kind): Track,
         sieve: &impl Sieve,
     ) -> Option<Stop> {
         fn after<T>(passed: Option<T>) -> (Bound<T>, Bound<T>) {
@@ -262,15 +262,15 @@ impl Sequence {
             let children =
                 lane.children.iter().filter(|&&(rank, _)| !sieve.skips_member(rank, kind));
             let below = children.filter_map(|&(_, child)| {
-                let stop = self.first_in(engine, child, kind, sieve)?;
-                Some((self.best(engine, child, order), stop))
+                let stop = self.first_in(engine, child, track, sieve)?;
+                Some((self.best(engine, child, tier, order), stop))
             });
             let own = first.map(|stop| (Some(stop.place), stop));
             return below.chain(own).min_by_key(|&(best, _)| best).map(|(_, stop)| stop);
         }
         for &(rank, child) in lane.children.range(after(cursor.child)) {
             if !sieve.skips_member(rank, kind) {
-                first = self.first_in(engine, child, kind, sieve);
+                first = self.first_in(engine, child, track, sieve);
                 if first.is_some() {
                     break;
                 }
@@ -283,22 +283,24 @@ impl Sequence {
 
     /// The best job below a lane by its parent's order. This takes time in proportion to the
     /// subtree, but only a queue whose order differs from its parent's needs it.
-    fn best(&self, engine: &Engine, lane: LaneId, order: OrderBy) -> Option<Place> {
+    fn best(&self, engine: &Engine, lane: LaneId, tier: Tier, order: OrderBy) -> Option<Place> {
         let Lane { groups, children, .. } = &self.lanes[lane];
-        let own = groups
-            .values()
-            .map(|&it| engine.place_by(order, &engine.backlog[engine.backlog.oldest_of(it)]));
-        own.chain(children.iter().filter_map(|&(_, child)| self.best(engine, child, order))).min()
+        // Work that a limit holds back counts for nothing, whether or not a walk has met it yet.
+        let own = groups.values().filter(|&&it| !engine.is_kept_from(it, tier));
+        let own =
+            own.map(|&it| engine.place_by(order, &engine.backlog[engine.backlog.oldest_of(it)]));
+        let below = children.iter().filter_map(|&(_, it)| self.best(engine, it, tier, order));
+        own.chain(below).min()
     }
 
     /// Where it stands among its siblings at each level, from the top down.
-    fn standings(&self, engine: &Engine, stop: &Stop) -> SmallVec<Standing<'_>, 8> {
+    fn standings(&self, engine: &Engine, tier: Tier, stop: &Stop) -> SmallVec<Standing<'_>, 8> {
         let mut standings = SmallVec::from([Standing::OfJob(Some(stop.place))]);
         let mut lane = stop.lane;
         while let Some(parent) = self.lanes[lane].parent {
             standings.push(match self.lanes[parent].by_job {
                 None => Standing::OfMember(&self.lanes[lane].rank),
-                Some(order) => Standing::OfJob(self.best(engine, lane, order)),
+                Some(order) => Standing::OfJob(self.best(engine, lane, tier, order)),
             });
             lane = parent;
         }

@@ -25,8 +25,8 @@ use crate::world::{
     random_policy, vary_orders, vary_settings,
 };
 
-const ONCE_FAILED: [u64; 14] =
-    [104, 106, 118, 431, 455, 711, 782, 787, 1065, 1125, 1595, 2599, 2696, 5595];
+const ONCE_FAILED: [u64; 16] =
+    [104, 106, 112, 118, 148, 431, 455, 711, 782, 787, 1065, 1125, 1595, 2599, 2696, 5595];
 
 fn for_each_case(property: impl Fn(&mut Rng)) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());

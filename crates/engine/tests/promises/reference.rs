@@ -50,7 +50,7 @@ fn reclaim_finds_the_victims_that_an_exhaustive_search_does() {
 #[test]
 fn placement_starts_the_jobs_that_an_exhaustive_walk_does() {
     let world = |random: &mut Rng| {
-        let mut policy = with_one_order(any_policy(random));
+        let mut policy = any_policy(random);
         policy.backfill.reservations = 0;
         World::new(policy, mixed_nodes(random))
     };
@@ -60,15 +60,8 @@ fn placement_starts_the_jobs_that_an_exhaustive_walk_does() {
 #[test]
 fn each_cycle_places_as_an_exhaustive_walk_would_from_the_same_state() {
     for_each_case(|random| {
-        let mut world = World::new(with_one_order(any_policy(random)), mixed_nodes(random));
+        let mut world = World::new(any_policy(random), mixed_nodes(random));
         (world.audits, world.checked_stage) = (false, Some(Stage::Placement));
         churn(&mut world, random, |_| {});
     });
-}
-
-/// Under an order of jobs, a queue with another order stands where its best job would. That may be
-/// one which a limit holds back, until a walk stops at it; and the reference stops at more.
-fn with_one_order(mut policy: Policy) -> Policy {
-    policy.queues.iter_mut().for_each(|queue| queue.order = None);
-    policy
 }
