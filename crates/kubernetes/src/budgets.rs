@@ -54,3 +54,40 @@ impl Budgets {
 fn covers(selector: &Selector, pod: &Pod) -> bool {
     !pod.is_leaving && pod.own().admitted.is_some() && selector.matches("", &pod.own().labels)
 }
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1 as core;
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    fn running() -> Pod {
+        let spec = json!({"schedulerName": crate::SCHEDULER, "containers": []});
+        let pod = json!({"spec": spec, "status": {"startTime": "2030-01-01T00:00:00Z"}});
+        from_value::<core::Pod>(pod).unwrap().into()
+    }
+
+    fn add(budgets: &mut Budgets, name: &str, allowed: u32) {
+        let status = json!({"disruptionsAllowed": allowed});
+        let budget =
+            json!({"metadata": {"name": name}, "spec": {"selector": {}}, "status": status});
+        budgets.note(&from_value(budget).unwrap(), false);
+    }
+
+    #[test]
+    fn an_eviction_counts_before_the_watch_tells_of_it() {
+        let (mut budgets, group) = (Budgets::default(), [&running(), &running()]);
+        add(&mut budgets, "two", 2);
+        assert_eq!(budgets.in_the_way(&group), None);
+        budgets.spend(&running());
+        assert_eq!(budgets.in_the_way(&group), Some("two"));
+    }
+
+    #[test]
+    fn two_budgets_keep_a_pod_whatever_they_allow() {
+        let mut budgets = Budgets::default();
+        ["first", "second"].into_iter().for_each(|name| add(&mut budgets, name, 9));
+        assert_eq!(budgets.in_the_way(&[&running()]), Some("first"));
+    }
+}

@@ -214,3 +214,25 @@ fn end_of(status: &core::PodStatus, is_deleted: bool) -> Option<End> {
         _ => return None,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn nominated(scheduler: &str, node: &str) -> Pod {
+        let spec = json!({"schedulerName": scheduler, "containers": []});
+        let pod = json!({"spec": spec, "status": {"nominatedNodeName": node}});
+        serde_json::from_value::<core::Pod>(pod).unwrap().into()
+    }
+
+    #[test]
+    fn another_schedulers_pod_has_room_for_as_long_as_it_is_nominated() {
+        let (former, mut later) = (nominated("other", "one"), nominated("other", ""));
+        assert!(former.is_placed() && !former.is_bound);
+        later.succeed(&former);
+        assert!(!later.is_placed());
+        assert!(nominated(SCHEDULER, "one").waits());
+    }
+}

@@ -181,5 +181,11 @@ mod tests {
         let refused = json!({"containerStatuses": [{"name": "3", "allocatedResources": {"cpu": "2"}}],
                              "conditions": [{"type": "PodResizePending", "reason": "Infeasible"}]});
         assert_eq!(cpus(json!({"containers": two}), refused), 3);
+
+        let whole = json!({"containers": two, "resources": {"requests": {"cpu": "8"}}});
+        assert_eq!(cpus(whole.clone(), json!({"allocatedResources": {"cpu": "10"}})), 10);
+        let refused = json!({"allocatedResources": {"cpu": "6"},
+                             "conditions": [{"type": "PodResizePending", "reason": "Infeasible"}]});
+        assert_eq!(cpus(whole, refused), 6);
     }
 }

@@ -71,3 +71,25 @@ impl Volumes {
         Ok(all)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_volumes_zone_holds_under_either_name_but_not_on_a_node_that_has_none() {
+        let [[zone, former_zone], [region, _]] = ZONE_LABELS;
+        let mut volumes = Volumes::default();
+        let volume = json!({"metadata": {"name": "disk", "labels": {former_zone: "a__b"}}});
+        volumes.note_volume(from_value(volume).unwrap(), false);
+        let is_within_reach = |labels| {
+            let labels = from_value(labels).unwrap();
+            volumes.selectors["disk"].iter().all(|it| it.matches("node", &labels))
+        };
+        let nodes = [json!({zone: "b"}), json!({former_zone: "a"}), json!({})];
+        assert_eq!(nodes.map(is_within_reach), [true; 3]);
+        assert_eq!([json!({zone: "c"}), json!({region: "a"})].map(is_within_reach), [false; 2]);
+    }
+}

@@ -51,6 +51,25 @@ fn a_submission_with_an_image_runs_as_a_job_of_kubernetes() {
 }
 
 #[test]
+fn a_pod_is_made_again_if_its_node_turns_it_down_but_not_if_it_fails() {
+    let mut cluster = Cluster::start();
+    cluster.start_controllers();
+    cluster.add_node("one", 2, json!({}));
+    let site = cluster.site("");
+    let made =
+        run(&mut cluster.point(site.command("submit --image debian -- false"), "admin")).ok();
+    let placed = || {
+        eventually("a pod had room", || cluster.placed().len() == 1);
+        text(&cluster.placed()[0], "/metadata/name").to_owned()
+    };
+    let refusal = json!({"status": {"phase": "Failed", "reason": "OutOfcpu"}});
+    cluster.api.call(&format!("PATCH namespaces/bob/pods/{}/status", placed()), refusal);
+    cluster.end_pod(&format!("bob/{}", placed()), 3);
+    cluster.kubectl(&format!("wait --for condition=Failed --timeout 100s {made}")).ok();
+    assert_eq!(cluster.api.list("pods").len(), 2);
+}
+
+#[test]
 fn in_a_pod_the_server_uses_its_account() {
     let (cluster, mut site) = (Cluster::start(), Site::new());
     cluster.add_node("one", 2, json!({}));

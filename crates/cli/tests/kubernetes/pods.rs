@@ -60,7 +60,7 @@ impl Cluster {
         by_node.into_grouping_map().sum().into_values().max().unwrap_or(0)
     }
 
-    fn pod(&self, path: &str) -> Value {
+    pub(crate) fn pod(&self, path: &str) -> Value {
         self.api.call(&format!("GET namespaces/{}", path.replace('/', "/pods/")), Value::Null)
     }
 

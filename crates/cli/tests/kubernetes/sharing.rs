@@ -8,6 +8,9 @@ use crate::pods::{job_of, labelled, text};
 use crate::site::eventually;
 use crate::{AT_ONCE, NAMESPACE};
 
+/// What an autoscaler goes by.
+const REASON: &str = "/status/conditions/0/reason";
+
 #[test]
 fn two_namespaces_settle_at_half_each_of_what_other_schedulers_leave() {
     let mut cluster = Cluster::start();
@@ -33,6 +36,7 @@ fn two_namespaces_settle_at_half_each_of_what_other_schedulers_leave() {
     let waiting = site.jobs("--state pending").remove(0);
     let path = format!("{}/{}", text(&waiting, "/user"), text(&waiting, "/name"));
     cluster.await_wait(&path, "waiting for room for 1 CPU");
+    assert_eq!(text(&cluster.pod(&path), REASON), "Unschedulable", "more nodes would help");
     let described = cluster.kubectl(&format!("describe pod -n {}", path.replace('/', " "))).ok();
     assert!(described.contains("waiting for room"), "{described}");
     assert_eq!(site.why(waiting["id"].as_u64().unwrap())["blockers"][0]["kind"], "room");
@@ -80,6 +84,7 @@ fn a_maximum_holds_in_each_form_and_a_label_claims_no_others_queue() {
         );
     }
     cluster.await_counts("/metadata/labels/apportion~1queue", expected);
+    assert_eq!(text(&cluster.pod("bob/amount-3"), REASON), "Waiting", "more nodes would not help");
 
     cluster.add_pod("bob", labelled(pod("intruder", "10m"), json!({"apportion/queue": "janes"})));
     cluster.await_wait("bob/intruder", "janes");
