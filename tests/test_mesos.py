@@ -96,9 +96,10 @@ def test_no_task_is_lost_when_the_framework_and_then_the_server_restart(site, fr
     assert (site.work / "ran").read_text() == "bob\n" * 3, "the client calls its user root"
 
 
-def test_tasks_end_with_a_framework_that_has_no_failover_timeout(site, framework):
+@pytest.mark.parametrize("timeout", [{}, {"failover": 2}])
+def test_tasks_end_with_a_framework_that_stays_away_for_its_failover_timeout(site, framework, timeout):
     site.up()
-    gone = framework("bob", "crawl", count=2)
+    gone = framework("bob", "crawl", count=2, **timeout)
     eventually(lambda: len(gone.tasks("TASK_RUNNING")) == 2)
     gone.kill()
     eventually(lambda: site.json("jobs") == [])
@@ -156,6 +157,22 @@ class Bare:
 
 def amounts(offer):
     return {it["name"]: it["scalar"]["value"] for it in offer["resources"]}
+
+
+@pytest.mark.parametrize("declines", [False, True])
+def test_every_idle_node_is_offered_to_one_that_holds_offers_or_declines_at_once(site, declines):
+    site.up("--cpus 2 --listen 127.0.0.1:0")
+    for node in "two", "three":
+        site.join(node, "--cpus 2")
+    bob, seen, deadline = Bare(site), set(), time.monotonic() + PATIENCE_S
+    while len(seen) < 3:
+        assert time.monotonic() < deadline, seen
+        for offer in bob.hear("OFFERS")["offers"]:
+            seen.add(offer["hostname"])
+            if declines:
+                bob.call("DECLINE", offer_ids=[offer["id"]], filters={"refuse_seconds": 0})
+    assert not [it for it in bob.unread if it["type"] == "RESCIND"]
+    site.run("run --nodes 3 --cpus 2 -- true", "jane")
 
 
 def test_an_offer_has_the_memory_that_is_free_however_few_its_cpus(site):

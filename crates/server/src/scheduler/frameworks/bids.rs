@@ -2,6 +2,7 @@
 //!
 //! Nobody knows how much a framework wants, so it asks for a node's worth more, or as much again as
 //! it has. Only one that took its last offer may reclaim, or an idle one would evict for nothing.
+//! One that holds on to offers may be gathering nodes, so it also asks for more of what is free.
 
 use std::time::Duration;
 
@@ -15,11 +16,17 @@ use crate::convert;
 use crate::scheduler::Scheduler;
 
 const NEVER_RECLAIM: Duration = Duration::from_millis(convert::LONGEST_MS);
+/// An offer that has had no answer for this long is being held.
+const HOLDING: Duration = Duration::from_millis(250);
+/// Each of their CPUs is a job to the engine.
+const MOST_HELD: usize = 128;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Terms {
     /// Units without a GPU and with one, those that are offered included.
     counts: [u32; 2],
+    /// The same, of further ones that never reclaim.
+    spare_counts: [u32; 2],
     eager_since: Option<Time>,
     wants_memory: bool,
     refused: Vec<String>,
@@ -58,8 +65,12 @@ impl Scheduler {
             Some(_) => largest[kind].max(held[kind]) as u32,
             None => largest[kind] as u32,
         };
+        let held_offers = offers.values().filter(|it| it.made + HOLDING <= now).count();
+        let spare_nodes = (2 * held_offers).min(MOST_HELD).saturating_sub(offers.len()) as u32;
+        let spare_count = |kind: usize| count(kind).min(largest[kind] as u32) * spare_nodes;
         Terms {
             counts: [0, 1].map(count),
+            spare_counts: [0, 1].map(spare_count),
             eager_since,
             wants_memory: framework.appetite.wants_memory_until > now,
             refused: refusals.keys().cloned().collect(),
@@ -84,12 +95,12 @@ impl Scheduler {
             .values()
             .flat_map(|it| &it.units)
             .counts_by(|it| it.1.gpus.len());
-        for (gpus, count) in terms.counts.into_iter().enumerate() {
-            let count =
-                count.saturating_sub(claimed + offered.get(&gpus).map_or(0, |&it| it as u32));
-            if count == 0 {
-                continue;
-            }
+        let usual = terms.counts.into_iter().enumerate().map(|(gpus, count)| {
+            let had = claimed + offered.get(&gpus).map_or(0, |&it| it as u32);
+            (gpus, count.saturating_sub(had), terms.eager_since)
+        });
+        let spare = terms.spare_counts.into_iter().enumerate().map(|it| (it.0, it.1, None));
+        for (gpus, count, eager_since) in usual.chain(spare).filter(|it| it.1 > 0) {
             let job = records::Job {
                 gpus: gpus as u64,
                 memory: (!terms.wants_memory).then_some(UNIT_MEMORY),
@@ -99,7 +110,7 @@ impl Scheduler {
             let mut request = convert::request(&job);
             request.constraint.0.extend(self.nodes.barriers(framework.record.uid).0);
             let units = JobRange { first: JobId(FIRST_UNIT + self.frameworks.units.count), count };
-            let since = terms.eager_since.unwrap_or(now + NEVER_RECLAIM);
+            let since = eager_since.unwrap_or(now + NEVER_RECLAIM);
             if self
                 .engine
                 .submit(now, &Submission::new(units, convert::owner(&job), request, since))

@@ -28,6 +28,9 @@ const LONG_LEASE: Duration = Duration::from_secs(60);
 const REST: Duration = Duration::from_secs(5);
 /// Part of a node is refused no longer, since more of it may come free.
 const LONGEST_PART_REFUSAL: Duration = Duration::from_secs(60);
+/// A node that is declined would otherwise be offered again at once, and no other ever. This is
+/// how often Mesos makes offers.
+const LEAST_REFUSAL: Duration = Duration::from_secs(1);
 /// The least that Mesos offers.
 pub(super) const UNIT_MEMORY: u64 = 32 << 20;
 /// Long enough to reclaim in, by default. After it, what is free is offered again.
@@ -72,7 +75,7 @@ pub(super) struct Lease {
     node: NodeId,
     pub(super) units: Vec<(JobId, Part)>,
     spare_memory: u64,
-    made: Time,
+    pub(super) made: Time,
 }
 
 /// Offers that have been given up, and whose room is free for the moment.
@@ -364,6 +367,7 @@ impl Scheduler {
                 .get(names::CPU)
                 .is_some_and(|&it| it < left.room.millicpus + MILLICPUS_PER_CPU);
             let refusal = if is_whole { refusal } else { refusal.min(LONGEST_PART_REFUSAL) };
+            let refusal = if has_launched { refusal } else { refusal.max(LEAST_REFUSAL) };
             appetite.refusals.insert(node.name.clone(), now + refusal);
         }
     }
