@@ -65,7 +65,7 @@ impl Agent {
         let lock = lock.with_context(|| format!("another agent is already running in {shown}"))?;
         if !node.capacity.is_empty() {
             let cgroup = Hierarchy::find();
-            node.weaknesses.extend(weakness_of(cgroup.as_ref()).map(str::to_owned));
+            node.weaknesses.extend(weakness_of(cgroup.as_ref()));
             let (gpus, detected) = (&checks.gpus, &checks.library.gpus);
             let unoffered = detected.iter().filter(|it| gpus.iter().all(|gpu| gpu.file != it.file));
             let unoffered = unoffered.filter_map(|it| gpus::device_of(it.file.as_ref()?).ok());
@@ -109,19 +109,17 @@ impl Agent {
     }
 }
 
-fn weakness_of(cgroup: Option<&Hierarchy>) -> Option<&'static str> {
-    match cgroup {
-        Some(hierarchy) if hierarchy.limits_memory() => None,
-        Some(_) => Some(
-            "the memory cgroup is not delegated here, so memory limits are enforced by polling; \
-             start it under `systemd-run [--user] --scope -p Delegate=yes`",
-        ),
-        None => Some(
-            "no cgroup is delegated here, so jobs are confined by process tree, \
-             and memory limits are enforced by polling; \
-             start it under `systemd-run [--user] --scope -p Delegate=yes`",
-        ),
-    }
+fn weakness_of(cgroup: Option<&Hierarchy>) -> Option<String> {
+    let weakness = match cgroup {
+        Some(hierarchy) if hierarchy.limits_memory() => return None,
+        Some(_) => "the memory cgroup is not delegated here, so",
+        None => "no cgroup is delegated here, so jobs are confined by process tree, and",
+    };
+    let whose = if rustix::process::geteuid().is_root() { "" } else { " --user" };
+    Some(format!(
+        "{weakness} memory limits are enforced by polling; \
+         start it under `systemd-run{whose} --scope -p Delegate=yes`"
+    ))
 }
 
 /// Those of the GPUs that are offered, of which a broken one may have none.

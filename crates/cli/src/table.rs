@@ -18,6 +18,11 @@ pub(crate) fn stdout() -> impl Write {
     BufWriter::with_capacity(64 << 10, io::stdout().lock())
 }
 
+/// Of standard output. A pipe or a file has no end to it.
+pub(crate) fn terminal_width() -> usize {
+    console::Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| columns.into())
+}
+
 /// Writes to standard error, where a failure is nothing to act on.
 pub(crate) fn say(message: &str) {
     let _ = writeln!(io::stderr(), "{}", message.lines().map(printable).join("\n"));
@@ -66,8 +71,14 @@ impl Table {
 
     /// Takes the rows so far, as lines that fit the terminal if they are for one.
     pub(crate) fn render(&mut self) -> String {
-        let terminal = console::Term::stdout().size_checked();
-        self.render_within(terminal.map_or(usize::MAX, |(_, columns)| columns.into()))
+        self.render_within(terminal_width())
+    }
+
+    /// Whether every row's last cell would begin on its first line.
+    pub(crate) fn fits_within(&self, room: usize) -> bool {
+        let Some((&(last, _), others)) = self.columns.split_last() else { return true };
+        let others: usize = others.iter().filter(|it| it.0 > 0).map(|it| it.0 + GAP).sum();
+        others + last.min(NARROWEST_PROSE) <= room.saturating_add(if last == 0 { GAP } else { 0 })
     }
 
     /// A row that is too long goes on below, from the first cell that does not fit.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::accounts::AccountName;
+use crate::backlog::GroupKey;
 use crate::cluster::Class;
 use crate::engine::Engine;
 use crate::job::{Owner, Request, Submission};
@@ -102,6 +103,17 @@ pub enum Refusal {
     },
 }
 
+/// Waiting jobs that would be refused if they were submitted now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stranded {
+    /// How many.
+    pub jobs: u64,
+    /// The user of one of them.
+    pub user: String,
+    /// Why that one would be.
+    pub refusal: Refusal,
+}
+
 /// How many more jobs would wait in each account.
 type Added<'a> = &'a dyn Fn(&AccountName) -> u64;
 
@@ -121,6 +133,29 @@ impl Engine {
         self.check_adding(&revised.owner, &revised.request, &|it| {
             if counted_in.contains(it) { 0 } else { pending }
         })
+    }
+
+    /// The waiting jobs that only another policy or cluster could start, if there are any.
+    pub fn stranded(&mut self) -> Option<Stranded> {
+        self.settle();
+        let is_barred = |&GroupKey { app, shape, badge }: &GroupKey| {
+            let headroom = self.headroom_to_start(app, badge, &Resources::default());
+            self.shapes[shape].most == 0 || !headroom.admits(&self.shapes[shape].least)
+        };
+        let barred: Vec<_> = self.backlog.groups.keys().copied().filter(is_barred).collect();
+        let mut found = None;
+        for key in barred {
+            let owner = self.accounts[key.badge].owner.clone();
+            match self.check(&owner, &self.shapes[key.shape].request.clone(), 0) {
+                // These limits hold only as a job is submitted.
+                Ok(()) | Err(Refusal::TooLong(..) | Refusal::OverLimit { per_job: true, .. }) => {}
+                Err(refusal) => {
+                    let first = Stranded { jobs: 0, user: owner.user, refusal };
+                    found.get_or_insert(first).jobs += self.backlog.groups[&key].offered;
+                }
+            }
+        }
+        found
     }
 
     fn check_adding(

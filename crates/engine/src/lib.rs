@@ -38,7 +38,7 @@ mod tree;
 mod usage;
 
 pub use accounts::AccountName;
-pub use admission::Refusal;
+pub use admission::{Refusal, Stranded};
 pub use allocation::Part;
 pub use arrears::Lag;
 pub use audit::Stage;

@@ -69,10 +69,11 @@ impl Rehearsal {
         }
     }
 
-    pub(crate) fn preview(self, policy: Policy, warnings: Vec<String>) -> Preview {
+    pub(crate) fn preview(self, policy: Policy, mut warnings: Vec<String>) -> Preview {
         let Self { engine: mut before, now, .. } = self;
         let mut after = before.clone();
         after.set_policy(now, policy);
+        warnings.extend(after.stranded().map(explain::stranded));
         // A user's only app would repeat the user's row.
         let dues = |engine: &mut Engine| -> BTreeMap<_, _> {
             let shares = engine

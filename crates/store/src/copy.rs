@@ -50,9 +50,10 @@ pub fn backup(from: &Location, to: &Path) -> Result<()> {
 /// Fills an empty store from a backup, wholly or not at all. Job ids skip any that may have been
 /// given out since the backup. Invitations, tokens, events and the servers' addresses are forgotten.
 pub fn restore(backup: &Path, to: &Location) -> Result<Restoration> {
-    let source = existing(&Location::file(backup), Access::Read)?;
-    source.check()?;
-    let header = source.header()?;
+    let (source, header) = checked(backup).map_err(|error| match error {
+        Error::Damaged(cause) => Error::Unsound(cause),
+        error => error,
+    })?;
     let backed_up = header.backed_up.ok_or_else(|| Error::NotBackup(backup.to_owned()))?;
     let seconds = now().saturating_sub(backed_up).div_ceil(1000);
     let unused = source.next_id()? + IDS_SKIPPED + IDS_SKIPPED_PER_SECOND * seconds;
@@ -108,6 +109,12 @@ pub fn transfer(from: &Location, to: &Location) -> Result<()> {
         Ok(())
     });
     copied.map_err(|error| if closed { Error::Unfinished(error.into()) } else { error })
+}
+
+fn checked(backup: &Path) -> Result<(Reader, Header)> {
+    let source = existing(&Location::file(backup), Access::Read)?;
+    source.check()?;
+    source.header().map(|header| (source, header))
 }
 
 fn existing(location: &Location, access: Access) -> Result<Reader> {

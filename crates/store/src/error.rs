@@ -29,7 +29,9 @@ pub enum Error {
     #[error("no record of that is stored")]
     Missing,
     /// The store is from a later version of Apportion.
-    #[error("it has format {0}, and this version of Apportion knows only up to {FORMAT}")]
+    #[error(
+        "it has format {0}, and this version of Apportion knows only up to {FORMAT}; install the later version, or restore a backup that this one made"
+    )]
     TooNew(u32),
     /// Another server holds the database's lock.
     #[error("another server is using this database")]
@@ -46,6 +48,9 @@ pub enum Error {
     /// A restore was pointed at something else.
     #[error("{0} is not a backup; `apportion backup` makes one")]
     NotBackup(PathBuf),
+    /// The same, or at a backup that cannot be read.
+    #[error("it is damaged, or is no backup ({0}); use another that `apportion backup` made")]
+    Unsound(String),
     /// The state has been transferred.
     #[error("its state was moved to {0}; start the server with `--store` and that address")]
     Moved(String),

@@ -88,7 +88,7 @@ fn print_indexes(connection: &mut Connection, filter: &JobFilter) -> Result<()> 
     })?;
     anyhow::ensure!(
         !indexes.is_empty(),
-        "it has no tasks in those states; choose others with --state or --all"
+        "no task is in those states, so there are no indexes to print"
     );
     Ok(writeln!(
         std::io::stdout(),

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use apportion_api::folder;
 use apportion_front::time;
-use apportion_store::Location;
+use apportion_store::{Error, Location};
 use clap::Args;
 
 use super::daemon::state_folder;
@@ -67,8 +67,14 @@ pub(crate) fn restore(dir: Option<PathBuf>, Copy { file, store }: &Copy) -> Resu
     let to = store.locate(&folder)?;
     ensure!(file.is_file(), "there is no file {}", file.display());
     let _lock = folder::take(&folder, 0o755)?;
-    let restored = apportion_store::restore(file, &to)
-        .with_context(|| format!("cannot restore {}", file.display()))?;
+    let restored = apportion_store::restore(file, &to).map_err(|error| match error {
+        // The folder also has the records of the jobs that `up` runs on this machine.
+        Error::Occupied(_) if matches!(to, Location::File(_)) => anyhow!(
+            "{to} has state, which is never overwritten; first move {to}* out of that folder, and leave the rest"
+        ),
+        error => error.into(),
+    });
+    let restored = restored.with_context(|| format!("cannot restore {}", file.display()))?;
     say(&format!(
         "restored the state of {} to {to}; new jobs get ids from {}\n\
          start the server with the options that it had, --listen too; if its address is new, restart each agent once with --server ADDRESS\n\

@@ -177,9 +177,8 @@ impl Job {
         };
         warn(slips::of_redirection(&command).as_slice());
         if let Some(directives) = directives {
-            return directives.into_job(connection, orders, (command, self.nodes), |job| {
-                self.lay_over(job, hold)
-            });
+            let stated = (command, self.nodes, self.queue.clone());
+            return directives.into_job(connection, orders, stated, |job| self.lay_over(job, hold));
         }
         // Keys that rise keep the store's index of them cheap to add to.
         let key = uuid::Uuid::now_v7().into_bytes();

@@ -155,6 +155,7 @@ impl Environment {
                 "SLURM_MEM_PER_NODE",
                 job.memory.filter(|_| per_cpu.is_none()).map(|it| it / values::MEBIBYTE),
             ),
+            ("SLURM_OVERCOMMIT", options.peek("overcommit").map(|_| 1)),
             ("SLURM_GPUS_ON_NODE", Some(job.gpus).filter(|&it| it > 0)),
         ];
         numbers

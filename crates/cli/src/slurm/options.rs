@@ -211,6 +211,10 @@ impl Options {
         granted.for_each(|it| it.is_honoured.set(true));
     }
 
+    pub(super) fn warn(&self, message: &str) {
+        say(&format!("{}: warning: {message}", self.command));
+    }
+
     /// Refuses what is left of `essential`, without which the command would do something else, and
     /// warns of all else that is.
     pub(super) fn finish(&self, essential: &str) -> Result<()> {
@@ -238,13 +242,9 @@ impl Options {
         {
             bail!("{} is not supported by Apportion", show(it));
         }
-        left.iter().rev().for_each(|it| {
-            say(&format!(
-                "{}: warning: {} is not supported by Apportion, and is ignored",
-                self.command,
-                show(it)
-            ))
-        });
+        for it in left.iter().rev() {
+            self.warn(&format!("{} is not supported by Apportion, and is ignored", show(it)));
+        }
         Ok(())
     }
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use apportion_api::{Condition, NewJob};
-use apportion_notation::label;
 use apportion_notation::policy::Orders;
+use apportion_notation::{explain, label};
 use itertools::Itertools;
 
 use super::cluster::{self, Partitions};
 use super::options::Options;
-use super::rejection::{BAD_DEPENDENCY, rejection};
+use super::rejection::{BAD_ACCOUNT, BAD_DEPENDENCY, rejection};
 use super::sizing::{Layout, MEMORY, node_names, size};
 use super::{selection, values};
 use crate::connection::Connection;
@@ -60,13 +60,7 @@ impl Plan {
             hold: options.has("hold"),
             ..NewJob::default()
         };
-        let nodes =
-            if job.only_nodes.is_empty() { Vec::new() } else { cluster::nodes(connection)? };
-        let names: BTreeSet<_> = nodes.into_iter().map(|node| node.name).collect();
-        if let Some(unknown) = job.only_nodes.difference(&names).next() {
-            let cause = format!("{}there is no node {unknown}", options.place_of("nodelist"));
-            return Err(rejection("Invalid node name specified", Some(cause)));
-        }
+        check_names(&job, options, connection)?;
         let niceness = options
             .read("nice", |it| if it.is_empty() { Some(100) } else { it.parse::<i32>().ok() })?;
         job.priority = options
@@ -76,6 +70,10 @@ impl Plan {
         if options.has("account") || options.has("qos") {
             let policy = cluster::policy(connection, orders)?;
             job.queue = options.get("account").and_then(|it| cluster::queue_of(it, &policy));
+            if let Some(queue) = job.queue.as_ref().filter(|it| !policy.knows_queue(it)) {
+                let cause = options.place_of("account") + &explain::unknown_queue(queue, &policy);
+                return Err(rejection(BAD_ACCOUNT, Some(cause)));
+            }
             let is_real =
                 |qos: &&str| *qos != "normal" || policy.tags.keys().any(|it| it.1 == *qos);
             job.qos = options.get("qos").filter(is_real).map(str::to_owned);
@@ -88,10 +86,7 @@ impl Plan {
             .collect_vec();
         job.notify = mail.iter().any(|it| ["END", "FAIL", "ALL"].contains(&&**it));
         if mail.iter().any(|it| !["END", "ALL"].contains(&&**it)) {
-            say(&format!(
-                "{}: warning: Apportion sends notices only when a job ends, however it does",
-                options.command
-            ));
+            options.warn("Apportion sends notices only when a job ends, however it does");
         }
         depend(&mut job, options, connection)?;
         let layout = size(&mut job, options, connection)?;
@@ -120,6 +115,20 @@ impl Plan {
         options.accept(&["use-min-nodes"]);
         Ok(Self { job, layout })
     }
+}
+
+fn check_names(job: &NewJob, options: &Options, connection: &mut Connection) -> Result<()> {
+    if job.only_nodes.is_empty() && job.except_nodes.is_empty() {
+        return Ok(());
+    }
+    let known: BTreeSet<_> = connection.nodes()?.into_iter().map(|node| node.name).collect();
+    for (option, named) in [("nodelist", &job.only_nodes), ("exclude", &job.except_nodes)] {
+        if let Some(unknown) = named.difference(&known).next() {
+            let cause = format!("{}there is no node {unknown}", options.place_of(option));
+            return Err(rejection("Invalid node name specified", Some(cause)));
+        }
+    }
+    Ok(())
 }
 
 /// A site may send no notices, and that is no reason to refuse a job.

@@ -5,6 +5,7 @@ use apportion_api::{ClientError, Failure};
 
 use super::options::Options;
 
+pub(super) const BAD_ACCOUNT: &str = "Invalid account or account/partition combination specified";
 pub(super) const BAD_DEPENDENCY: &str = "Job dependency problem";
 const NO_SUCH_NODES: &str = "Requested node configuration is not available";
 /// Words in a refusal of ours, the option that is then at fault, and what Slurm calls that.
@@ -17,7 +18,7 @@ const KINDS: [(&str, &str, &str); 6] = [
         "",
         "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)",
     ),
-    ("queue", "account", "Invalid account or account/partition combination specified"),
+    ("queue", "account", BAD_ACCOUNT),
     ("name ", "job-name", "Invalid job name specified"),
 ];
 

@@ -84,6 +84,7 @@ const FIELDS: &[Field<Value>] = &[
         if it.row.nodes.is_empty() { "None assigned".to_owned() } else { it.nodes() }
     }),
     field(' ', "nnodes", "NNodes%8", |it, _| it.row.node_count.to_string()),
+    field(' ', "reqnodes", "ReqNodes%8", |it, _| it.row.node_count.to_string()),
     field(' ', "allocnodes", "AllocNodes%10", |it, _| it.row.nodes.len().to_string()),
     field(' ', "ntasks", "NTasks%8", |_, is_script| of_job(!is_script, 1)),
     field(' ', "reqmem", "ReqMem%10", |it, is_script| {
@@ -124,6 +125,27 @@ const FIELDS: &[Field<Value>] = &[
     }),
 ];
 
+/// Slurm's, which people name among others that matter to them more.
+const UNRECORDED: [Field<Value>; 12] = {
+    const fn blank(name: &'static str, heading: &'static str) -> Field<Value> {
+        field(' ', name, heading, |_, _| String::new())
+    }
+    [
+        blank("avecpu", "AveCPU%10"),
+        blank("averss", "AveRSS%10"),
+        blank("avevmsize", "AveVMSize%10"),
+        blank("consumedenergy", "ConsumedEnergy%14"),
+        blank("eligible", "Eligible%19"),
+        blank("maxdiskread", "MaxDiskRead%12"),
+        blank("maxdiskwrite", "MaxDiskWrite%14"),
+        blank("maxvmsize", "MaxVMSize%10"),
+        blank("submitline", "SubmitLine%20"),
+        blank("systemcpu", "SystemCPU%10"),
+        blank("uid", "UID%6"),
+        blank("usercpu", "UserCPU%10"),
+    ]
+};
+
 /// The period is in seconds since 1970.
 fn had_state(row: &JobRow, state: &str, period: RangeInclusive<f64>) -> bool {
     let (from, until) = match state {
@@ -157,8 +179,13 @@ fn sacct(options: &Options, _: Orders) -> Result<u8> {
     let columns = Columns::of_accounts(
         options,
         &if format.is_empty() { usual.split(',').collect() } else { format },
-        FIELDS,
+        &[FIELDS, &UNRECORDED].concat(),
     )?;
+    for Field { names, heading, .. } in columns.all.iter().map(|it| it.field) {
+        if UNRECORDED.iter().any(|it| it.names == names) {
+            options.warn(&format!("{heading} is not supported by Apportion, and is left blank"));
+        }
+    }
     let mut selection = Selection::read(options)?;
     let is_everyones =
         options.has("allusers") || !selection.jobs.is_empty() || nix::unistd::geteuid().is_root();

@@ -88,13 +88,13 @@ impl Directives {
         self,
         connection: &mut Connection,
         orders: Orders,
-        (command, nodes): (apportion_api::Command, Option<u32>),
+        (command, nodes, queue): (apportion_api::Command, Option<u32>, Option<String>),
         overrule: impl FnOnce(&mut NewJob),
     ) -> Result<NewJob> {
         let mut options = self.0;
         options.command = "apportion";
-        if let Some(it) = nodes {
-            options.add("nodes", it.to_string(), None);
+        for (name, value) in [("nodes", nodes.map(|it| it.to_string())), ("account", queue)] {
+            value.into_iter().for_each(|it| options.add(name, it, None));
         }
         let job = build(&options, connection, orders, command, overrule)?;
         options.finish(plan::ESSENTIAL).map(|()| job)

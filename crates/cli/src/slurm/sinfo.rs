@@ -142,6 +142,7 @@ const FIELDS: &[Field<Value>] = {
             "MEMORY",
             Own(|it| (amount(it, names::MEMORY) / MEBIBYTE).to_string()),
         ),
+        field('O', "cpusload", "CPU_LOAD", Own(|_| "N/A".to_owned())),
         field(
             'e',
             "freemem",

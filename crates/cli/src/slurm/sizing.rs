@@ -157,6 +157,7 @@ pub(super) fn size(
         let tasks = *layout.tasks.get_or_insert(each.saturating_mul(asked.max(1)));
         gpus.total = gpus.total.max(tasks.div_ceil(each));
     }
+    let least_cpus = options.count("mincpus")?.unwrap_or(0);
     let is_overcommitted = options.has("overcommit");
     let memory_for = |cpus, gpus| {
         let times = match memory_kind {
@@ -164,7 +165,7 @@ pub(super) fn size(
             Some("mem-per-gpu") => gpus,
             _ => 1,
         };
-        memory.map(|it| it.saturating_mul(times))
+        memory.filter(|_| times > 0).map(|it| it.saturating_mul(times))
     };
     let part = |nodes: u64| {
         let tasks =
@@ -175,7 +176,7 @@ pub(super) fn size(
         } else {
             tasks
         });
-        let cpus = of_tasks.max(cpus_per_gpu.unwrap_or(0).saturating_mul(gpus));
+        let cpus = of_tasks.max(cpus_per_gpu.unwrap_or(0).saturating_mul(gpus)).max(least_cpus);
         Part { cpus, memory: memory_for(cpus, gpus), gpus }
     };
     let constraint = label::constraint(job.constraint.as_deref().unwrap_or_default())
@@ -226,6 +227,14 @@ pub(super) fn size(
             .map(|it| it.name.clone())
             .collect();
         job.except_nodes.extend(larger);
+    }
+    if memory_kind == Some("mem-per-gpu") && part.gpus == 0 {
+        options.warn("--mem-per-gpu is ignored, since the job has no GPUs");
+    }
+    if let Some(stated) = stated_nodes.filter(|&it| it > nodes) {
+        options.warn(&format!(
+            "can't run {nodes} processes on {stated} nodes, setting nnodes to {nodes}"
+        ));
     }
     if part.memory == Some(0) {
         part.memory = hosts(part).map(|it| amount(it, names::MEMORY)).min();

@@ -226,3 +226,21 @@ fn a_time_limit_that_the_policy_gave_goes_with_its_cause() {
     site.run(&format!("update {id} --qos=")).ok();
     assert_eq!(site.job(id)["time_limit_s"], Value::Null);
 }
+
+#[test]
+fn a_policy_that_strands_waiting_jobs_says_so() {
+    let site = Site::up("--cpus 4 --gpus 2", "[queue.lab]");
+    site.run("cycle pause").ok();
+    site.submit("--queue lab --gpus 1 --time 1h --array 1-2", "true");
+    site.submit("--queue lab --time 1h", "true");
+    let tighter = "[queue.lab]\nmax = '40% of cluster'";
+    site.write("tighter.toml", tighter);
+    for said in [site.run("policy apply --dry-run tighter.toml").stderr, site.apply(tighter)] {
+        assert!(
+            said.contains("2 waiting jobs can never start") && said.contains("0 GPUs"),
+            "{said}"
+        );
+    }
+    let at_submission = "[queue.lab]\nmax_time = '1m'\nmax_job = { gpu = 0 }";
+    assert_eq!(site.apply(at_submission), "the policy is in force\n");
+}

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use apportion_api::keeper::AttemptId;
 use apportion_api::step::{NewStep, StepAddress};
-use apportion_api::{Client, Request};
+use apportion_api::{Client, NewJob, Request};
 use apportion_store::records::{Amendments, Override, UserSetting};
 use apportion_store::{Location, Store};
 use nix::sys::signal::Signal;
@@ -129,7 +129,6 @@ fn of_jobs() {
         ("apportion submit --name $(printf %0129d 0) -- true", "128"),
         ("apportion submit --constraint $(seq -f l%g -s, 65) -- true", "64"),
         ("sbatch --comment $(printf %05000d 0) --wrap true", "4KiB"),
-        ("sbatch --exclude 'n[0-20000]' --wrap true", "20000 nodes"),
         ("sbatch --exclude 'n[0-99999]x[0-99999]' --wrap true", "Invalid --exclude"),
         (
             &format!("sbatch -a 1-2 -d aftercorr{} --wrap true", format!(":{first}").repeat(17)),
@@ -140,6 +139,15 @@ fn of_jobs() {
     ] {
         run(&mut capped(&site, line)).refused(cause);
     }
+    let except_nodes = (0..=20_000).map(|it| format!("n{it}")).collect();
+    let command = apportion_api::Command {
+        arguments: vec![b"true".to_vec().into()],
+        directory: b"/".to_vec().into(),
+        ..Default::default()
+    };
+    let job = NewJob { millicpus: 1000, nodes: 1, except_nodes, command, ..NewJob::default() };
+    let answer = Client::connect(&site.state).unwrap().call(&Request::Submit(Box::new(job)));
+    assert!(answer.unwrap_err().to_string().contains("20000 nodes"));
     let started = site.submit("--array 1-2", UNTIL_GO);
     site.await_state(started + 1, "running");
     let line = format!(

@@ -115,3 +115,16 @@ fn tables_fit_a_narrow_terminal_and_lose_nothing() {
         );
     }
 }
+
+#[test]
+fn shares_keep_to_a_line_each_on_an_ordinary_terminal() {
+    let site = Site::up("--cpus 4", "[queue.physics]\nmax = '50% of cluster'");
+    site.await_state(site.submit("--as bob --queue physics", UNTIL_GO), "running");
+    let mut terminal = Terminal::of_width(&site, "shares", 80);
+    terminal.expect("", "due, but not held");
+    let screen = terminal.screen.lock().unwrap().clone();
+    let rows: Vec<_> = screen.lines().take_while(|it| !it.trim().is_empty()).collect();
+    assert!(rows.len() == 3 && rows[1].trim_end().ends_with("50%"), "{screen}");
+    assert!(screen.lines().all(|it| it.chars().count() <= 80), "{screen}");
+    terminal.child.wait().unwrap();
+}

@@ -278,7 +278,7 @@ fn a_node_that_comes_back_with_another_folder_does_not_run_its_jobs_again() {
     site.run("node revoke one").ok();
     site.await_failure(&agent("one"));
     site.start(&format!("{} --dir wiped --allow-root {}", agent("one"), site.invite("")));
-    site.await_log("one has jobs on the books, which this agent's folder knows nothing of");
+    site.await_log("one may still run jobs that its agent's folder knows nothing of");
     assert_eq!(site.read("runs"), "1\n");
     site.stop("server", Signal::SIGTERM);
     site.write("go", "");

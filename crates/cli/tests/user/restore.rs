@@ -1,9 +1,11 @@
 //! A backup of a running server, restored on another.
 
+use std::process::Command;
+
 use nix::sys::signal::Signal;
 
 use crate::site::cluster::agent;
-use crate::site::{Site, UNTIL_GO};
+use crate::site::{Site, UNTIL_GO, eventually, run};
 
 #[test]
 fn a_restore_adopts_running_jobs_repeats_none_and_reuses_no_id() {
@@ -88,4 +90,34 @@ fn a_restore_starts_no_job_that_may_have_run_and_gives_no_node_its_powers_back()
     site.run("cycle resume").ok();
     site.await_state(job, "succeeded");
     assert_eq!(site.read("log"), "from a run since the backup\nagain\n");
+}
+
+#[test]
+fn a_head_machine_gets_its_jobs_back_only_in_its_own_folder() {
+    let mut site = Site::up("--cpus 1", "");
+    let job = site.submit("--hold", &format!("echo run >> runs; {UNTIL_GO}"));
+    site.run("backup copy.db").ok();
+    site.run(&format!("release {job}")).ok();
+    site.await_line("runs");
+    site.stop("up", Signal::SIGKILL);
+    site.run("restore copy.db").refused("state.db* out of that folder");
+    site.run("restore runs").refused("is no backup");
+
+    let own = std::mem::replace(&mut site.state, site.root.path().join("elsewhere"));
+    site.run("restore copy.db").ok();
+    site.start("up --cpus 1");
+    site.await_server();
+    eventually("the job said what to do", || site.reason(job).contains("use the former folder"));
+    assert!(site.run("nodes").ok().contains("use the former folder"));
+    site.stop("up", Signal::SIGKILL);
+
+    site.state = own;
+    run(Command::new("sh").args(["-c", "mv state.db* .."]).current_dir(&site.state)).ok();
+    site.run("restore copy.db").ok();
+    site.start("up");
+    site.await_server();
+    site.await_state(job, "running");
+    site.write("go", "");
+    site.await_state(job, "succeeded");
+    assert_eq!(site.read("runs"), "run\n");
 }

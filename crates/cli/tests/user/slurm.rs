@@ -307,3 +307,30 @@ fn a_user_is_listed_only_under_accounts_that_their_jobs_can_reach() {
     let of = |user| listed.lines().filter_map(|it| it.strip_suffix(user)).collect::<Vec<_>>();
     assert_eq!([of("|bob"), of("|jane")], [vec!["pen"], vec!["root", "open", "pen"]]);
 }
+
+#[test]
+fn options_that_size_or_place_a_job_are_honoured_or_spoken_of() {
+    let mut site = Site::server("");
+    ["one", "two"].into_iter().for_each(|node| site.join(node, "--cpus 2 --memory 1GiB"));
+    let printed = |options: &str, script: &str| {
+        let ran =
+            slurm(&site, &format!("sbatch -QW -o log {options} --wrap '{script}' && cat log"));
+        (ran.stderr.clone(), ran.ok())
+    };
+    assert_eq!(printed("-O -N1 -n3", "srun echo hi"), (String::new(), "hi\n".repeat(3)));
+    assert_eq!(printed("--mincpus 2", "printenv SLURM_CPUS_ON_NODE").1, "2\n");
+    let (said, memory) = printed("--mem-per-gpu 1M", "echo ${SLURM_MEM_PER_NODE-none}");
+    assert!(said.contains("the job has no GPUs") && memory == "none\n", "{said}{memory}");
+    assert!(printed("-N2 -n1", "true").0.contains("setting nnodes to 1"));
+    let each = "for it in 1 0; do srun -r$it -N1 -n1 printenv APPORTION_NODE_RANK; done";
+    assert_eq!(printed("-N2", each).1, "1\n0\n");
+    slurm(&site, "sbatch -x ghost --wrap true").refused("there is no node ghost");
+
+    site.write("job.sh", "#!/bin/sh\n#SBATCH -A nonesuch\n");
+    site.run("submit job.sh").refused("job.sh, line 2: there is no queue `nonesuch`");
+    site.apply("[queue.lab]");
+    assert_eq!(site.job(site.run("submit --queue lab job.sh").id())["queue"], "lab");
+
+    let listed = slurm(&site, "sacct -nPX -j 1 -o ReqNodes,AveRSS,State");
+    assert!(listed.stderr.contains("AveRSS is not supported") && listed.ok() == "1||COMPLETED\n");
+}

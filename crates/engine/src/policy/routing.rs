@@ -111,6 +111,11 @@ impl Policy {
         Access(self.queues_over(path).collect())
     }
 
+    /// Whether a queue is the root, is in the policy, or could be made from a template.
+    pub fn knows_queue(&self, path: &str) -> bool {
+        path.is_empty() || self.has_queue(path) || self.template_for(path).is_some()
+    }
+
     /// The queue for a job that asks for `asked`. An `admin` may use any that exists or could.
     pub fn route(
         &self,
@@ -120,7 +125,6 @@ impl Policy {
         admin: bool,
     ) -> Result<String, RouteError> {
         let may_be_made = |path: &str| self.template_for(path).is_some();
-        let exists = |path: &str| path.is_empty() || self.has_queue(path) || may_be_made(path);
         let rules = self.placement.iter().enumerate().filter(|(_, rule)| {
             identity.is_among(&rule.who) && rule.app.as_ref().is_none_or(|only| only == app)
         });
@@ -130,13 +134,15 @@ impl Policy {
             None => Some(Err(RouteError::Rejected(position))),
             Some(_) => {
                 let mut paths = rule.paths(identity).into_iter();
-                paths.find(|path| exists(path) && self.access(path).admits(identity)).map(Ok)
+                paths
+                    .find(|path| self.knows_queue(path) && self.access(path).admits(identity))
+                    .map(Ok)
             }
         });
         let path = match (placed, asked) {
             (Some(placed), _) => placed?,
             (None, None) => self.default_queue(identity).to_owned(),
-            (None, Some(path)) if !exists(path) => {
+            (None, Some(path)) if !self.knows_queue(path) => {
                 return Err(RouteError::Unknown(Credential::Queue, path.to_owned()));
             }
             (None, Some(path)) => {

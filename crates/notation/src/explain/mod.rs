@@ -6,7 +6,7 @@ mod why;
 
 use apportion_engine::{AccountName, Amounts, names};
 
-pub use self::refusal::{refusal, route_error, unknown_queue};
+pub use self::refusal::{refusal, route_error, stranded, unknown_queue};
 pub use self::wait::{kind_of_wait, wait};
 pub use self::why::{NodeStates, Why, why};
 use crate::quantity::{show_amount, show_amounts};

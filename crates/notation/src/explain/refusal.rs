@@ -1,6 +1,6 @@
 //! Why a job is not taken.
 
-use apportion_engine::{ANY, Credential, Policy, Refusal, RouteError};
+use apportion_engine::{ANY, Credential, Policy, Refusal, RouteError, Stranded};
 use itertools::Itertools;
 
 use super::{account, amount, counted, needs};
@@ -71,7 +71,9 @@ pub fn refusal(refusal: &Refusal) -> String {
             )
         }
         Refusal::OverMaxProtected => {
-            "the job is larger than all protected work may be (reclaim.max_protected)".to_owned()
+            "a job that cannot be evicted, as one at a terminal cannot, may not be this large on \
+             several nodes (reclaim.max_protected); submit it as a batch job, or ask for less"
+                .to_owned()
         }
         Refusal::NiceAndProtected => {
             "a nice job makes way for any other, so it cannot be protected".to_owned()
@@ -88,7 +90,9 @@ pub fn route_error(error: &RouteError, user: &str, policy: &Policy) -> String {
             unknown(*credential, name, &known.map(|it| it.1.as_str()).collect_vec())
         }
         RouteError::NotMember(credential, name) => {
-            format!("{user} is not a member of {credential} {name}")
+            format!(
+                "{user} is not a member of {credential} {name}; an administrator can add them to its `members`"
+            )
         }
         RouteError::Stopped(queue) => format!("queue {queue} is stopped, and takes no new jobs"),
         RouteError::Rejected(position) => {
@@ -117,4 +121,10 @@ fn unknown(credential: Credential, name: &str, known: &[&str]) -> String {
         None => format!("the policy has {}", known.iter().take(20).join(", ")),
     };
     format!("there is no {credential} `{name}`: {hint}")
+}
+
+/// A warning for whoever applies a policy.
+pub fn stranded(Stranded { jobs, user, refusal: cause }: Stranded) -> String {
+    let (jobs, cause) = (counted(jobs, "waiting job"), refusal(&cause));
+    format!("{jobs} can never start under this policy; for one of {user}'s, {cause}")
 }

@@ -207,8 +207,8 @@ impl Review {
         for resource in absent {
             let remedy = match &policy.measure {
                 Measure::Resource(it) if it == resource => {
-                    ", by which shares and limits are measured; \
-                     change `measure`, or state how much there is"
+                    ", so shares are measured by all resources instead, and a single percentage \
+                     limits nothing; change `measure`, or state how much there is"
                 }
                 _ => "",
             };

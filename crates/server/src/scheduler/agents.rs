@@ -24,6 +24,13 @@ const DRIFT_ALLOWANCE: f64 = 0.02;
 const LEASE_MARGIN: Duration = Duration::from_secs(3);
 const LONGEST_REPORT: usize = 1000;
 
+pub(super) fn another_folder(node: &str) -> String {
+    format!(
+        "{node} may still run jobs that its agent's folder knows nothing of; use the former folder, \
+         or once they are surely dead run `apportion node remove {node}`"
+    )
+}
+
 impl Node {
     /// From when its jobs are surely dead, if it stays out of contact.
     fn lease_lapses(&self) -> Option<Time> {
@@ -45,6 +52,12 @@ impl Scheduler {
         let known = self.nodes.find(&arrival.info.name);
         if let Err(refusal) = self.check_arrival(presented, &arrival, known) {
             return Ok(Err(refusal));
+        }
+        if let Some(key) = known {
+            self.nodes[key].is_in_another_folder = self.has_lost_track(key, arrival.journal);
+            if self.nodes[key].is_in_another_folder {
+                return Ok(Err(Refusal::ForNow(another_folder(&arrival.info.name))));
+            }
         }
         let key = match self.check_writable() {
             // It is kept only so that jobs can be cancelled, and joins properly afterwards.
@@ -79,7 +92,7 @@ impl Scheduler {
     fn check_arrival(
         &self,
         presented: Option<&Presented>,
-        &Arrival { ref info, journal, epoch, .. }: &Arrival,
+        &Arrival { ref info, epoch, .. }: &Arrival,
         known: Option<NodeKey>,
     ) -> Result<(), Refusal> {
         validate(info).map_err(Refusal::ForGood)?;
@@ -110,18 +123,16 @@ impl Scheduler {
             Some(node) if node.agent.is_some() => {
                 Err(Refusal::ForNow(format!("a node named {name} is already connected")))
             }
-            // It would deny having them, and they would be launched beside themselves.
-            Some(node)
-                if !node.jobs.is_empty()
-                    && node.record.journal.is_some_and(|it| Some(it) != journal) =>
-            {
-                Err(Refusal::ForNow(format!(
-                    "{name} has jobs on the books, which this agent's folder knows nothing of; use the \
-                     former folder, or once they are surely dead run `apportion node remove {name}`"
-                )))
-            }
             _ => Ok(()),
         }
+    }
+
+    /// Whether an agent with this journal would deny having jobs that may run on its machine, which
+    /// would then be launched beside themselves. After a restore, any machine may have some.
+    fn has_lost_track(&self, key: NodeKey, journal: Option<u64>) -> bool {
+        let Node { record, jobs, .. } = &self.nodes[key];
+        let may_have_jobs = !record.removed && (!jobs.is_empty() || self.restoration.is_some());
+        may_have_jobs && record.journal.is_some_and(|it| Some(it) != journal)
     }
 
     fn register(

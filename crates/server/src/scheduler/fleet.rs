@@ -16,6 +16,7 @@ use apportion_notation::quantity::show_duration;
 use apportion_store::records::{Decree, Ending, StopCause};
 use itertools::Itertools;
 
+use super::agents::another_folder;
 use super::agents::reported;
 use super::nodes::{Admission, Failures, Node, NodeKey};
 use super::{Fault, Scheduler};
@@ -244,6 +245,8 @@ impl Scheduler {
         let set_aside = node.failures.set_aside_until.map(|until| show_duration(until - now));
         let causes = [
             node.record.revocation.as_ref().map(|it| (NodeState::Revoked, decreed("revoked", it))),
+            (silence && node.is_in_another_folder)
+                .then(|| (NodeState::Unreachable, another_folder(node.name()))),
             silence.then(|| {
                 (
                     NodeState::Unreachable,

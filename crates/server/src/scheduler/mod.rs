@@ -45,7 +45,6 @@ use apportion_notation::policy::Orders;
 use apportion_store::records::{Amendments, Restoration};
 use apportion_store::{Error as StoreError, Store};
 use apportion_trust::{Authority, Key};
-use itertools::Itertools;
 use tokio::sync::mpsc;
 
 use self::accounts::Accounts;
@@ -259,14 +258,7 @@ impl Scheduler {
     pub(crate) fn outage(&self) -> Option<String> {
         let unwritable =
             || "nothing starts until the server can write its state; is its disk full?".to_owned();
-        let unsettled = || {
-            let awaited = self.awaited_nodes().take(MOST_NAMED).join(", ");
-            format!(
-                "after a restore, nothing starts until every node has reported or been removed; awaited: {awaited}; \
-                 `apportion node remove` any that is off or revoked"
-            )
-        };
-        self.outage.as_ref().map(|_| unwritable()).or_else(|| self.restoration.map(|_| unsettled()))
+        self.outage.as_ref().map(|_| unwritable()).or_else(|| self.unsettled())
     }
 
     pub(crate) fn rehearsal(&self) -> Rehearsal {

@@ -74,6 +74,8 @@ pub(super) struct Node {
     pub(super) agent: Option<Agent>,
     /// Whether Kubernetes lets it take pods, if it is theirs and they are in contact.
     pub(super) as_host: Option<Result<(), Closure>>,
+    /// Its agent was last turned away for that.
+    pub(super) is_in_another_folder: bool,
     /// Nothing that renewed its lease was sent after this.
     pub(super) silent_since: Time,
     pub(super) jobs: BTreeSet<JobId>,

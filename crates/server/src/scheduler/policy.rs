@@ -3,6 +3,7 @@
 use apportion_api::Failure;
 use apportion_engine::{Amounts, Limit, NodeSpec, Policy, Role};
 use apportion_notation::document::{Diagnostic, Document};
+use apportion_notation::explain;
 use apportion_notation::name::printable;
 use apportion_notation::policy::{self, Review};
 
@@ -53,9 +54,11 @@ impl Scheduler {
             )));
         }
         let mut warnings = review.warnings;
-        let exists = |path: &str| policy.has_queue(path) || policy.template_for(path).is_some();
         for share in self.engine.shares(self.clock.now()) {
-            if share.role == Role::Queue && share.submissions > 0 && !exists(&share.path) {
+            if share.role == Role::Queue
+                && share.submissions > 0
+                && !policy.knows_queue(&share.path)
+            {
                 warnings.push(format!(
                     "queue {} is gone from the policy; it takes no new jobs, and stays with weight 1 \
                      and no limits until its jobs have ended",
@@ -85,7 +88,7 @@ impl Scheduler {
         document: &Document,
         joining: Option<NodeSpec>,
     ) -> Result<Vec<String>, Fault> {
-        let (policy, warnings) = self.review_policy(caller, document, joining)?;
+        let (policy, mut warnings) = self.review_policy(caller, document, joining)?;
         self.check_writable()?;
         if self.store.policy()? != document.text {
             self.store.set_policy(&document.text)?;
@@ -93,6 +96,7 @@ impl Scheduler {
         }
         self.stated = policy;
         self.put_in_force();
+        warnings.extend(self.engine.stranded().map(explain::stranded));
         self.save_usage(self.clock.now())?;
         Ok(warnings)
     }

@@ -10,8 +10,9 @@ use apportion_store::Result;
 use apportion_store::records::{Attempt, Command, End, Ending, Trust, Verdict};
 use itertools::Itertools;
 
+use super::agents::another_folder;
 use super::nodes::{Admission, Node};
-use super::{Fault, Scheduler};
+use super::{Fault, MOST_NAMED, Scheduler};
 use crate::listing;
 
 const PAGE: u32 = 4096;
@@ -31,11 +32,24 @@ fn inventory_of(node: &Node) -> Option<&[apportion_api::keeper::Holding]> {
 
 impl Scheduler {
     /// The nodes that have yet to say.
-    pub(super) fn awaited_nodes(&self) -> impl Iterator<Item = &str> {
+    fn awaited_nodes(&self) -> impl Iterator<Item = &Node> {
         self.nodes
             .iter()
             .filter(|node| node.runs_jobs() && !node.is_for_pods() && inventory_of(node).is_none())
-            .map(Node::name)
+    }
+
+    /// Why nothing starts, while there are any.
+    pub(super) fn unsettled(&self) -> Option<String> {
+        self.restoration?;
+        let awaited = self.awaited_nodes().take(MOST_NAMED).map(Node::name).join(", ");
+        let remedy = match self.awaited_nodes().find(|it| it.is_in_another_folder) {
+            Some(node) => another_folder(node.name()),
+            None => "`apportion node remove` any that is off or revoked".to_owned(),
+        };
+        Some(format!(
+            "after a restore, nothing starts until every node has reported or been removed; \
+             awaited: {awaited}; {remedy}"
+        ))
     }
 
     /// Does nothing while there are any.

@@ -99,7 +99,7 @@ fn a_restore_that_fails_leaves_nothing(site: &Site) {
     assert!(matches!(restore(&live, &target), Err(Error::NotBackup(_))));
     let (cut, bytes) = (site.path(), fs::read(&file).unwrap());
     fs::write(&cut, &bytes[..bytes.len() / 2]).unwrap();
-    assert!(matches!(restore(&cut, &target), Err(Error::Damaged(_))));
+    assert!(matches!(restore(&cut, &target), Err(Error::Unsound(_))));
     // The last table of the copy refuses its second row.
     site.tamper(&target, "CREATE UNIQUE INDEX obstacle ON acts ((id - id))");
     assert!(matches!(restore(&file, &target), Err(Error::Database(_))));

@@ -45,7 +45,7 @@ pub(super) const COMMAND: Command = Command {
 };
 const VARIABLES: &str =
     "SLURM_KILL_BAD_EXIT=kill-on-bad-exit SLURM_LABELIO=label? SLURM_MPI_TYPE=mpi
-    SLURM_OVERLAP=overlap? SRUN_CPUS_PER_TASK=cpus-per-task";
+    SLURM_OVERCOMMIT=overcommit? SLURM_OVERLAP=overlap? SRUN_CPUS_PER_TASK=cpus-per-task";
 
 /// The job that this process is in.
 pub(super) fn inherited_job() -> Option<u64> {

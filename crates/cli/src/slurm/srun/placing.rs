@@ -50,11 +50,12 @@ pub(super) fn place(
         is_own || only.iter().all(|it| row.nodes.contains(it)),
         "Requested node configuration is not available"
     );
-    let ranks = row
-        .nodes
-        .iter()
-        .positions(|it| (only.is_empty() || only.contains(it)) && !except.contains(it))
-        .collect_vec();
+    let first = options.read("relative", |it| it.parse().ok())?.unwrap_or(0);
+    let is_allowed = |it| (only.is_empty() || only.contains(it)) && !except.contains(it);
+    let mut ranks = row.nodes.iter().positions(is_allowed).filter(|&it| it >= first).collect_vec();
+    if options.has("relative") {
+        ranks.truncate(stated_nodes.map_or(usize::MAX, |it| it as usize));
+    }
     let spanned = stated_nodes.unwrap_or(ranks.len() as u64);
     let by_node = |each: Option<u64>| each.map(|it| it.saturating_mul(spanned));
     let tasks = (layout.tasks.or(by_node(layout.tasks_per_node)))
