@@ -175,6 +175,25 @@ def test_every_idle_node_is_offered_to_one_that_holds_offers_or_declines_at_once
     site.run("run --nodes 3 --cpus 2 -- true", "jane")
 
 
+@pytest.mark.parametrize("holds_s", [0, 0.5])
+def test_a_framework_that_declines_and_revives_for_ever_starves_no_wide_job(site, holds_s):
+    site.up("--cpus 2 --listen 127.0.0.1:0")
+    for node in "two", "three", "four":
+        site.join(node, "--cpus 2")
+    for _ in range(2):
+        site.await_state(site.submit("--cpus 2", until_go(site), "jane"), "running")
+    bob = Bare(site)
+    offers = bob.hear("OFFERS")["offers"]
+    site.submit("--nodes 2 --cpus 2", f"touch {site.work}/started", "jane")
+    deadline = time.monotonic() + PATIENCE_S
+    while not (site.work / "started").exists():
+        assert time.monotonic() < deadline, "it starved"
+        time.sleep(holds_s)
+        bob.call("DECLINE", offer_ids=[it["id"] for it in offers], filters={"refuse_seconds": 0})
+        bob.call("REVIVE")
+        offers = bob.hear("OFFERS")["offers"]
+
+
 def test_an_offer_has_the_memory_that_is_free_however_few_its_cpus(site):
     site.up("--cpus 4 --memory 1GiB", EQUALS)
     site.await_state(site.submit("--cpus 3 --memory 24MiB", until_go(site), "jane"), "running")

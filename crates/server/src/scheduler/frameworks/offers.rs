@@ -24,7 +24,7 @@ const GATHERING: Duration = Duration::from_millis(20);
 /// An offer is rescinded after this long if other work waits, and otherwise after the longer time.
 const SHORT_LEASE: Duration = Duration::from_secs(2);
 const LONG_LEASE: Duration = Duration::from_secs(60);
-/// How long a framework gets no offers after it has let one run out.
+/// How long a framework gets no offers after it has let one run out, or kept jobs waiting for as long.
 const REST: Duration = Duration::from_secs(5);
 /// Part of a node is refused no longer, since more of it may come free.
 const LONGEST_PART_REFUSAL: Duration = Duration::from_secs(60);
@@ -62,7 +62,10 @@ pub(super) struct Appetite {
     answers_for_memory_until: Time,
     /// Until then nobody is evicted for it, unless it launches a task.
     distrusted_until: Time,
+    /// No call ends it.
     pub(super) rests_until: Time,
+    /// For how long it has held offers in vain while jobs waited, since it last launched or rested.
+    wasted: Duration,
     /// Until when it wants nothing of each node.
     pub(super) refusals: BTreeMap<String, Time>,
     /// Its units that wait, and on what terms.
@@ -83,6 +86,8 @@ pub(super) struct Taken {
     pub(super) node: NodeId,
     pub(super) room: Room,
     pub(super) gpus: Vec<u32>,
+    /// When it was first offered.
+    made: Time,
 }
 
 impl Units {
@@ -104,7 +109,7 @@ impl Units {
 
 impl Appetite {
     pub(super) fn renew(&mut self, now: Time, is_suppressed: bool) {
-        (self.is_suppressed, self.rests_until) = (is_suppressed, Time::ZERO);
+        self.is_suppressed = is_suppressed;
         if self.distrusted_until <= now {
             self.eager_since.get_or_insert(now);
         }
@@ -115,6 +120,18 @@ impl Appetite {
     pub(super) fn revive(&mut self, now: Time) {
         self.renew(now, false);
         self.has_revived = true;
+    }
+
+    fn rest(&mut self, now: Time) {
+        (self.eager_since, self.rests_until, self.wasted) = (None, now + REST, Duration::ZERO);
+    }
+
+    /// Offers that are each declined in time could otherwise keep a wide job from its room for ever.
+    fn note_waste(&mut self, now: Time, waste: Option<Duration>) {
+        self.wasted = waste.map_or(Duration::ZERO, |it| self.wasted + it);
+        if self.wasted >= SHORT_LEASE {
+            self.rest(now);
+        }
     }
 
     /// Returns the ids of its offers.
@@ -286,8 +303,7 @@ impl Scheduler {
             if self.rescind(id, |_, lease| {
                 lease.made + if is_wanted { SHORT_LEASE } else { LONG_LEASE } <= now
             }) {
-                let appetite = &mut self.frameworks.get(id).appetite;
-                (appetite.eager_since, appetite.rests_until) = (None, now + REST);
+                self.frameworks.get(id).appetite.rest(now);
             }
         }
         self.bid(id);
@@ -311,13 +327,14 @@ impl Scheduler {
             }
         }
         let is_whole = is_whole && by_node.values().all(|it| self.stands(it));
-        let take = |Lease { node, units, spare_memory, .. }| {
+        let take = |Lease { node, units, spare_memory, made }| {
             self.free(&units);
             let booked = self.room_of(units.iter());
             Taken {
                 node,
                 room: Room { memory: booked.memory + spare_memory, ..booked },
                 gpus: units.into_iter().flat_map(|it| it.1.gpus).collect(),
+                made,
             }
         };
         let taken = by_node.into_values().map(take).collect_vec();
@@ -337,7 +354,9 @@ impl Scheduler {
             self.clock.now(),
             self.nodes.by_id.get(&left.node).map(|&key| &self.nodes[key].record),
         );
+        let is_waste = !has_launched && self.engine.any_waits_below(JobId(FIRST_UNIT));
         let appetite = &mut self.frameworks.get(id).appetite;
+        appetite.note_waste(now, is_waste.then(|| now - left.made + GATHERING));
         let is_lean = node.is_some_and(|it| {
             let of = |name| u128::from(it.capacity.get(name).copied().unwrap_or(0));
             u128::from(left.room.memory + UNIT_MEMORY) * of(names::CPU)
