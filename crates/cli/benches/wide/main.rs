@@ -30,14 +30,20 @@ use crate::workloads::{WORKLOADS, Workload};
 const NODES: u64 = 20;
 /// The same, of the most jobs that are named one by one.
 const IDS: u64 = 10_000;
-/// What takes less is timed three times.
-const BRIEF: Duration = Duration::from_millis(200);
+/// What takes less is timed five times.
+const BRIEF: Duration = Duration::from_secs(3);
 
 type Times = Vec<(&'static str, Duration)>;
 
-/// `line` is one of ours, or of Slurm's. It must succeed, and do as much each time.
+/// For what can be done again, and does as much each time.
+fn steady(mut once: impl FnMut() -> Duration) -> Duration {
+    let first = once();
+    if first < BRIEF { median((1..5).map(|_| once()).chain([first])) } else { first }
+}
+
+/// `line` is one of ours, or of Slurm's. It must succeed.
 fn time(site: &Site, line: &str) -> Duration {
-    let once = || {
+    steady(|| {
         let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
         let mut command = site.command(line);
         if let Some(link) = Some(site.work.join("bin").join(name)).filter(|it| it.exists()) {
@@ -45,12 +51,10 @@ fn time(site: &Site, line: &str) -> Duration {
             command.args(rest.split_whitespace()).current_dir(&site.work);
         }
         timed(|| run(command.env("APPORTION_DIR", &site.state)).ok())
-    };
-    let first = once();
-    if first < BRIEF { median([first, once(), once()]) } else { first }
+    })
 }
 
-const LINES: [&str; 22] = [
+const LINES: [&str; 27] = [
     "submit -- true",
     "submit --dry-run -- true",
     "jobs",
@@ -58,6 +62,8 @@ const LINES: [&str; 22] = [
     "show LAST",
     "why LAST",
     "update FIRST --priority 0",
+    "logs FIRST",
+    "top",
     "shares",
     "usage",
     "nodes",
@@ -69,6 +75,9 @@ const LINES: [&str; 22] = [
     "sacct",
     "sinfo",
     "sshare -a",
+    "sacctmgr show assoc",
+    "scontrol show job LAST",
+    "scancel -u nobody",
     "GET /",
     "GET /shares",
     "GET /v1/jobs?limit=2000",
@@ -102,11 +111,18 @@ fn measure(workload: &Workload, size: u64) -> Times {
             ),
         });
     }
-    times.push(("backup", timed(|| site.run(&format!("backup copy.db {store}")).ok())));
-    let line = site.stop("server", Signal::SIGKILL);
-    let restart = timed(|| {
-        site.start(&line);
-        eventually("it answered", || site.run("shares").code == 0);
+    let backup = steady(|| {
+        let _ = std::fs::remove_file(site.work.join("copy.db"));
+        timed(|| site.run(&format!("backup copy.db {store}")).ok())
+    });
+    times.push(("backup", backup));
+    times.push(("restore", timed(|| site.run("restore copy.db --dir restored").ok())));
+    let restart = steady(|| {
+        let line = site.stop("server", Signal::SIGKILL);
+        timed(|| {
+            site.start(&line);
+            eventually("it answered", || site.run("shares").code == 0);
+        })
     });
     times.push(("restart", restart));
     let mut client = Client::connect(&site.state).expect("the server is up");
@@ -128,6 +144,15 @@ fn measure(workload: &Workload, size: u64) -> Times {
     times.push(("simulate --history", time(&site, "simulate --history")));
     site.abandon();
     times
+}
+
+/// Separate jobs, by one command.
+fn cancel_all(size: u64) -> Times {
+    let site = Site::server("");
+    submit_all(&site, size, 64, |_| job(&["true"], 2048));
+    let taken = timed(|| site.run("cancel --all").ok());
+    assert!(site.jobs("").is_empty());
+    vec![("cancel --all", taken)]
 }
 
 fn compare(name: &str, small: u64, measure: impl Fn(u64) -> Times) {
@@ -175,6 +200,7 @@ fn main() {
         }
         compare(workload.name, workload.jobs, |size| measure(workload, size));
     }
+    compare("cancel", 10_000, cancel_all);
     compare("mesos", 1000, mesos::measure);
     compare("files", 10_000, files::measure);
     if is_wanted("level") {
