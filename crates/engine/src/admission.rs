@@ -1,5 +1,6 @@
 //! Which jobs are refused, and the cap on protected work.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::accounts::AccountName;
@@ -138,20 +139,23 @@ impl Engine {
     /// The waiting jobs that only another policy or cluster could start, if there are any.
     pub fn stranded(&mut self) -> Option<Stranded> {
         self.settle();
-        let is_barred = |&GroupKey { app, shape, badge }: &GroupKey| {
+        let mut pending = BTreeMap::<GroupKey, u64>::new();
+        for (_, batch) in self.backlog.batches.iter().filter(|it| it.1.pending() > 0) {
+            *pending.entry(batch.group()).or_default() += batch.pending();
+        }
+        pending.retain(|&GroupKey { app, shape, badge }, _| {
             let headroom = self.headroom_to_start(app, badge, &Resources::default());
             self.shapes[shape].most == 0 || !headroom.admits(&self.shapes[shape].least)
-        };
-        let barred: Vec<_> = self.backlog.groups.keys().copied().filter(is_barred).collect();
+        });
         let mut found = None;
-        for key in barred {
+        for (key, jobs) in pending {
             let owner = self.accounts[key.badge].owner.clone();
             match self.check(&owner, &self.shapes[key.shape].request.clone(), 0) {
                 // These limits hold only as a job is submitted.
                 Ok(()) | Err(Refusal::TooLong(..) | Refusal::OverLimit { per_job: true, .. }) => {}
                 Err(refusal) => {
                     let first = Stranded { jobs: 0, user: owner.user, refusal };
-                    found.get_or_insert(first).jobs += self.backlog.groups[&key].offered;
+                    found.get_or_insert(first).jobs += jobs;
                 }
             }
         }

@@ -232,12 +232,13 @@ fn a_policy_that_strands_waiting_jobs_says_so() {
     let site = Site::up("--cpus 4 --gpus 2", "[queue.lab]");
     site.run("cycle pause").ok();
     site.submit("--queue lab --gpus 1 --time 1h --array 1-2", "true");
+    site.submit("--queue lab --gpus 2 --hold", "true");
     site.submit("--queue lab --time 1h", "true");
     let tighter = "[queue.lab]\nmax = '40% of cluster'";
     site.write("tighter.toml", tighter);
     for said in [site.run("policy apply --dry-run tighter.toml").stderr, site.apply(tighter)] {
         assert!(
-            said.contains("2 waiting jobs can never start") && said.contains("0 GPUs"),
+            said.contains("3 waiting jobs can never start") && said.contains("0 GPUs"),
             "{said}"
         );
     }

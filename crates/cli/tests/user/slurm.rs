@@ -324,6 +324,8 @@ fn options_that_size_or_place_a_job_are_honoured_or_spoken_of() {
     assert!(printed("-N2 -n1", "true").0.contains("setting nnodes to 1"));
     let each = "for it in 1 0; do srun -r$it -N1 -n1 printenv APPORTION_NODE_RANK; done";
     assert_eq!(printed("-N2", each).1, "1\n0\n");
+    let alone = slurm(&site, "srun -r1 echo hi");
+    assert!(alone.stderr.contains("is ignored") && alone.ok() == "hi\n");
     slurm(&site, "sbatch -x ghost --wrap true").refused("there is no node ghost");
 
     site.write("job.sh", "#!/bin/sh\n#SBATCH -A nonesuch\n");

@@ -35,7 +35,8 @@ pub fn refusal(refusal: &Refusal) -> String {
             "the nodes that could hold the job are set aside for other queues".to_owned()
         }
         Refusal::TooFewNodes { asked, available } => {
-            format!("the job needs {asked} nodes, and only {available} could ever hold its part")
+            let asked = counted(*asked, "node");
+            format!("the job needs {asked}, and only {available} could ever hold its part")
         }
         Refusal::OverMax { queue, resource, asked, max } => {
             too_much(resource, *asked, format!("queue {queue} may hold at most"), *max)

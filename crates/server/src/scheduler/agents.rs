@@ -130,8 +130,8 @@ impl Scheduler {
     /// Whether an agent with this journal would deny having jobs that may run on its machine, which
     /// would then be launched beside themselves. After a restore, any machine may have some.
     fn has_lost_track(&self, key: NodeKey, journal: Option<u64>) -> bool {
-        let Node { record, jobs, .. } = &self.nodes[key];
-        let may_have_jobs = !record.removed && (!jobs.is_empty() || self.restoration.is_some());
+        let node @ Node { record, jobs, .. } = &self.nodes[key];
+        let may_have_jobs = node.runs_jobs() && (!jobs.is_empty() || self.restoration.is_some());
         may_have_jobs && record.journal.is_some_and(|it| Some(it) != journal)
     }
 

@@ -58,7 +58,7 @@ pub(super) fn detach(state: &Path) -> Result<()> {
     said.read_to_string(&mut text)?;
     text.lines().filter(|it| !it.starts_with("in another terminal")).for_each(say);
     say(&format!(
-        "serving in the background, with a log in {}; `apportion down` stops it",
+        "serving in the background, with a log in {}; `apportion down` stops it and its jobs, and `kill {id}` only it",
         path.display()
     ));
     Ok(())

@@ -50,10 +50,11 @@ pub(super) fn place(
         is_own || only.iter().all(|it| row.nodes.contains(it)),
         "Requested node configuration is not available"
     );
-    let first = options.read("relative", |it| it.parse().ok())?.unwrap_or(0);
+    let first = if is_own { None } else { options.read("relative", |it| it.parse().ok())? };
     let is_allowed = |it| (only.is_empty() || only.contains(it)) && !except.contains(it);
-    let mut ranks = row.nodes.iter().positions(is_allowed).filter(|&it| it >= first).collect_vec();
-    if options.has("relative") {
+    let mut ranks =
+        row.nodes.iter().positions(is_allowed).filter(|&it| Some(it) >= first).collect_vec();
+    if first.is_some() {
         ranks.truncate(stated_nodes.map_or(usize::MAX, |it| it as usize));
     }
     let spanned = stated_nodes.unwrap_or(ranks.len() as u64);
