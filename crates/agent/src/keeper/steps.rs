@@ -303,6 +303,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_step_is_hung_up_on_only_when_its_client_has_long_been_gone() {
+        // Under `nohup` the child would inherit deafness to it.
+        crate::keeper::spawn::restore_signals([libc::SIGHUP]);
         let mut child = Command::new("sleep").arg("300").process_group(0).spawn().unwrap();
         let id = StepId { attempt: AttemptId { job: 1, number: 1 }, uid: 0, key: [1; 16] };
         let mut steps = Steps::default();
