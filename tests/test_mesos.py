@@ -175,6 +175,18 @@ def test_every_idle_node_is_offered_to_one_that_holds_offers_or_declines_at_once
     site.run("run --nodes 3 --cpus 2 -- true", "jane")
 
 
+def test_an_offer_of_the_rest_of_a_node_does_not_rescind_that_of_its_first_part(site):
+    site.up("--cpus 2 --memory 1GiB --listen 127.0.0.1:0")
+    site.join("two", "--cpus 3 --memory 1GiB")
+    bob, held = Bare(site), []
+    while sum(amounts(it)["cpus"] for it in held) < 5:
+        held += bob.hear("OFFERS")["offers"]
+    assert len(held) > 2 and sum(amounts(it)["mem"] for it in held) == 2048
+    first = next(it for it in held if it["hostname"] == "two")
+    bob.launch(first, ("large", until_go(site), 1, amounts(first)["mem"]))
+    assert bob.update()[1] == "TASK_RUNNING"
+
+
 @pytest.mark.parametrize("holds_s", [0, 0.5])
 def test_a_framework_that_declines_and_revives_for_ever_starves_no_wide_job(site, holds_s):
     site.up("--cpus 2 --listen 127.0.0.1:0")

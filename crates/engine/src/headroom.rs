@@ -9,6 +9,17 @@ use crate::job::JobId;
 use crate::resources::{Ceiling, ResourceId, Resources};
 use crate::tree::{Member, MemberId, ROOT};
 
+/// Room beside a running job.
+#[derive(Clone, Copy, Debug)]
+pub struct Spare {
+    /// Free on its node.
+    pub millicpus_on_node: u64,
+    /// The same, in bytes.
+    pub memory_on_node: u64,
+    /// What its owner's limits leave, on any node.
+    pub memory_under_limits: u64,
+}
+
 /// The most of one resource that one of an app's owners may hold, for that app to take more.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cap {
@@ -112,9 +123,8 @@ impl Engine {
         headroom
     }
 
-    /// How much more memory the owner of a running job could have beside it: for all that its
-    /// node has, and for all that limits say.
-    pub fn spare_memory(&self, job: JobId) -> [u64; 2] {
+    /// What more the owner of a running job could have beside it.
+    pub fn spare(&self, job: JobId) -> Spare {
         let allocation = &self.allocations.by_job[&job];
         let (node, ask) = (allocation.parts[0].node, &self.shapes[allocation.shape].ask);
         let room =
@@ -123,7 +133,11 @@ impl Engine {
         let limits =
             self.headroom_to_start(allocation.app, allocation.badge, &Resources::default());
         let limit = limits.iter().find(|it| it.0 == ResourceId::MEMORY);
-        [room.get(ResourceId::MEMORY) - kept, limit.map_or(u64::MAX, |it| it.1)]
+        Spare {
+            millicpus_on_node: room.get(ResourceId::CPU),
+            memory_on_node: room.get(ResourceId::MEMORY) - kept,
+            memory_under_limits: limit.map_or(u64::MAX, |it| it.1),
+        }
     }
 
     /// Whether some owner already stands past a cap, as it can when the policy or the cluster has

@@ -50,6 +50,7 @@ pub use engine::{Adoption, Cancellation, Effect, Engine, Eviction, Outcome};
 pub use explain::{
     Ahead, Change, Exceeded, Explanation, Forecast, Origin, Plight, Room, Shortage, Wait,
 };
+pub use headroom::Spare;
 pub use history::{Fading, Windows};
 pub use job::{JobId, JobRange, Owner, Request, Submission};
 pub use maintenance::Maintenance;

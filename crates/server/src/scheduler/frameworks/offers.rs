@@ -222,11 +222,14 @@ impl Scheduler {
                 let record = &self.nodes[self.nodes.by_id[&node]].record;
                 let (labels, mut room) =
                     (record.labels.iter().cloned().collect(), self.room_of(units.iter()));
-                let [on_node, under_limits] = self.engine.spare_memory(units[0].0);
+                let spare = self.engine.spare(units[0].0);
+                // An offer of the node's other CPUs would otherwise take memory from this one, and so end it.
+                let kept = spare.millicpus_on_node / MILLICPUS_PER_CPU * UNIT_MEMORY;
                 let [of_node, of_user] = self.promised_memory(&id, node);
                 let (own, left) = (units.len() as u64, unoffered.entry(node).or_default());
-                let spare_memory = (on_node.saturating_sub(of_node) / *left * own)
-                    .min(under_limits.saturating_sub(of_user));
+                let spare_memory = (spare.memory_on_node.saturating_sub(of_node + kept) / *left
+                    * own)
+                    .min(spare.memory_under_limits.saturating_sub(of_user));
                 (*left, room.memory) = (*left - own, room.memory + spare_memory);
                 let offer = Offer { id: random_id(), node: record.name.clone(), labels, room };
                 self.frameworks.get(&id).appetite.offers.insert(
@@ -261,8 +264,9 @@ impl Scheduler {
 
     /// Whether all that it offers is still to be had.
     fn stands(&self, lease: &Lease) -> bool {
-        let spare = self.engine.spare_memory(lease.units[0].0);
-        self.is_open(lease.node) && spare.iter().all(|&it| it >= lease.spare_memory)
+        let spare = self.engine.spare(lease.units[0].0);
+        self.is_open(lease.node)
+            && spare.memory_on_node.min(spare.memory_under_limits) >= lease.spare_memory
     }
 
     /// Returns whether there were any such.
