@@ -132,9 +132,9 @@ pub(crate) fn progress_of(
 }
 
 pub(crate) fn progress(store: &Reader, ids: &[u64]) -> Result<Progress, Fault> {
-    let mut progress = Progress::default();
+    let (mut progress, named) = (Progress::default(), store.submissions_of(ids)?);
     for &id in ids {
-        let more = progress_of(store, &find(store, id)?, id)?;
+        let more = progress_of(store, named.of(id).ok_or(Failure::NoSuchJob(id))?, id)?;
         progress.pending += more.pending;
         progress.running += more.running;
         progress.succeeded += more.succeeded;

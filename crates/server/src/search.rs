@@ -97,11 +97,9 @@ pub(crate) fn rows(store: &Reader, ids: &[u64], viewer: Viewer) -> Result<Vec<Jo
             Failure::Invalid(format!("at most {MOST_ROWS} jobs can be listed at once")).into()
         );
     }
-    let mut rows = Vec::new();
-    for &id in ids {
-        if let Some(submission) = store.submission(id)? {
-            rows.push(listing::row(&submission, id, &store.course(id..=id)?, viewer));
-        }
+    let (mut rows, named) = (Vec::new(), store.submissions_of(ids)?);
+    for (id, submission) in ids.iter().filter_map(|&id| Some((id, named.of(id)?))) {
+        rows.push(listing::row(submission, id, &store.course(id..=id)?, viewer));
     }
     Ok(rows)
 }

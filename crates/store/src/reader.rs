@@ -1,9 +1,7 @@
 //! Queries.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use roaring::RoaringBitmap;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
@@ -155,22 +153,6 @@ impl Reader {
             Ok(Secrets { environment: row.sealed(1)?.into(), script })
         };
         self.one(sql, values![submission], secrets)?.ok_or(Error::Missing)
-    }
-
-    /// The held tasks of a submission, as offsets from its first.
-    pub fn held(&self, submission: u64) -> Result<RoaringBitmap> {
-        Ok(self.held_among(submission..=submission)?.remove(&submission).unwrap_or_default())
-    }
-
-    /// The same, of each of these submissions that has ever had any.
-    pub fn held_among(&self, ids: RangeInclusive<u64>) -> Result<BTreeMap<u64, RoaringBitmap>> {
-        let sql = "SELECT submission, held FROM live
-                   WHERE submission BETWEEN ?1 AND ?2 AND held IS NOT NULL";
-        let bitmap = |row: Row| {
-            let tasks = RoaringBitmap::deserialize_from(row.sealed(1)?);
-            Ok((row.number(0)?, tasks.map_err(|error| row.damaged(error))?))
-        };
-        Ok(self.all(sql, values![*ids.start(), *ids.end()], bitmap)?.into_iter().collect())
     }
 
     /// What has happened to these jobs.

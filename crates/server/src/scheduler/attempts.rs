@@ -6,7 +6,7 @@ use std::time::Duration;
 use apportion_api::keeper::{self, AttemptId, Exit, Order, Status};
 use apportion_api::node::Question;
 use apportion_api::{JobRow, State};
-use apportion_engine::{Amounts, Cancellation, Effect, JobId, NodeId, Outcome, names};
+use apportion_engine::{Amounts, Cancellation, Effect, JobId, JobRange, NodeId, Outcome, names};
 use apportion_notation::explain::counted;
 use apportion_store::records::{
     self, Attempt, CancellationCause, Change, End, Ending, Eviction, Stop, StopCause, Submission,
@@ -26,6 +26,8 @@ use crate::convert;
 const LONGEST_STOP_GRACE: Duration = Duration::from_secs(5);
 
 const MOST_CPUS: u64 = 10_000;
+/// One job's failure may cancel a million.
+const MOST_READ_AT_ONCE: usize = 1024;
 
 #[derive(Debug)]
 pub(super) struct Running {
@@ -106,7 +108,7 @@ impl Scheduler {
             CancellationCause::By(user) => user.clone(),
             _ => "the server".to_owned(),
         };
-        let mut to_announce = BTreeSet::new();
+        let mut cancelled = Vec::new();
         for effect in self.engine.take_effects() {
             let Some(effect) = self.frameworks.intercept(effect, self.clock.now()) else {
                 continue;
@@ -129,23 +131,37 @@ impl Scheduler {
                 Effect::Stop(job) => {
                     self.stop(job, StopCause::Cancelled { by: by() }, self.stop_grace())?
                 }
-                Effect::Cancelled { jobs, cause } => {
-                    let cause = match cause {
-                        Cancellation::Requested => asked.clone(),
-                        Cancellation::Dependency(job) => CancellationCause::Dependency(job.0),
-                    };
-                    let record = records::Cancellation { at: self.clock.now().millis(), cause };
-                    let stored = self.store.stored(jobs.first.0)?;
-                    self.store.cancel(stored.id, convert::ids(jobs), &record)?;
-                    self.pods.cancel(jobs.first, &record);
-                    self.count_cancelled(&convert::account(&stored.job), jobs.count.into())?;
-                    self.note_jobs(Change::Cancelled, jobs, &stored.job.user);
-                    to_announce.extend(stored.job.notify.then_some(stored.id));
-                }
+                Effect::Cancelled { jobs, cause } => cancelled.push((jobs, cause)),
             }
         }
-        to_announce.into_iter().try_for_each(|submission| self.announce_end(submission))?;
+        self.record_cancellations(&cancelled, asked)?;
         self.order_stops()
+    }
+
+    fn record_cancellations(
+        &mut self,
+        cancelled: &[(JobRange, Cancellation)],
+        asked: &CancellationCause,
+    ) -> Result<()> {
+        let mut to_announce = BTreeSet::new();
+        for part in cancelled.chunks(MOST_READ_AT_ONCE) {
+            let read =
+                self.store.submissions_of(&part.iter().map(|it| it.0.first.0).collect_vec())?;
+            for &(jobs, cause) in part {
+                let cause = match cause {
+                    Cancellation::Requested => asked.clone(),
+                    Cancellation::Dependency(job) => CancellationCause::Dependency(job.0),
+                };
+                let record = records::Cancellation { at: self.clock.now().millis(), cause };
+                let stored = read.stored(jobs.first.0)?;
+                self.store.cancel(stored.id, convert::ids(jobs), &record)?;
+                self.pods.cancel(jobs.first, &record);
+                self.count_cancelled(&convert::account(&stored.job), jobs.count.into())?;
+                self.note_jobs(Change::Cancelled, jobs, &stored.job.user);
+                to_announce.extend(stored.job.notify.then_some(stored.id));
+            }
+        }
+        to_announce.into_iter().try_for_each(|submission| self.announce_end(submission))
     }
 
     pub(super) fn stop_grace(&self) -> Duration {
@@ -292,7 +308,7 @@ impl Scheduler {
         self.note_jobs(change, job.into(), &running.account.user);
         self.engine.finish(now, job, outcome);
         if must_be_held && outcome == Outcome::Requeued {
-            self.set_held(&self.store.stored(submission)?, job.into(), true)?;
+            self.set_held(&[(job.into(), &self.store.stored(submission)?)], true)?;
         }
         for (part, (_, gpus)) in running.parts.iter().zip(&running.record.nodes) {
             self.nodes[part.node].jobs.remove(&job);

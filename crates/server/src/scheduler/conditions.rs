@@ -245,27 +245,33 @@ impl Scheduler {
         self.conditions.barriers.get(&submission).map(|it| it.tasks.clone()).unwrap_or_default()
     }
 
-    /// The kind of a job's wait and its reason, if it is a condition and nobody has held it too.
-    pub(crate) fn unmet_condition(&self, job: JobId) -> Option<(&'static str, String)> {
-        let (&submission, barrier) = self.conditions.barriers.range(..=job.0).next_back()?;
-        let offset = u32::try_from(job.0.checked_sub(barrier.first_task)?)
-            .ok()
-            .filter(|&it| barrier.tasks.contains(it))?;
-        self.store.held(submission).ok().filter(|held| !held.contains(offset))?;
+    /// The kind of wait and the reason, of each of these that waits for a condition and that
+    /// nobody has held too.
+    pub(crate) fn unmet_conditions(
+        &self,
+        jobs: impl IntoIterator<Item = JobId>,
+    ) -> BTreeMap<JobId, (&'static str, String)> {
+        let barred = jobs.into_iter().filter_map(|job| {
+            let (&submission, barrier) = self.conditions.barriers.range(..=job.0).next_back()?;
+            let offset = u32::try_from(job.0.checked_sub(barrier.first_task)?).ok()?;
+            barrier.tasks.contains(offset).then_some((job, submission, offset, barrier))
+        });
+        let barred = barred.collect_vec();
+        let Ok(held) = self.store.held_among(barred.iter().map(|it| it.1)) else {
+            return BTreeMap::new();
+        };
+        let unheld = barred.into_iter().filter(|(_, submission, offset, _)| {
+            held.get(submission).is_none_or(|held| !held.contains(*offset))
+        });
+        unheld.map(|(job, .., barrier)| (job, self.word_barrier(barrier))).collect()
+    }
+
+    fn word_barrier(&self, barrier: &Barrier) -> (&'static str, String) {
         let choices =
             barrier.unmet.iter().flatten().map(|&it| describe(it, self.clock.now())).join(", or ");
-        let kind = if matches!(barrier.unmet.as_deref(), Some([Condition::Time(_)])) {
-            "begin"
-        } else {
-            "dependency"
-        };
-        Some((
-            kind,
-            format!(
-                "waiting for {}",
-                if choices.is_empty() { "its counterpart to succeed" } else { &choices }
-            ),
-        ))
+        let is_time = matches!(barrier.unmet.as_deref(), Some([Condition::Time(_)]));
+        let awaited = if choices.is_empty() { "its counterpart to succeed" } else { &choices };
+        (if is_time { "begin" } else { "dependency" }, format!("waiting for {awaited}"))
     }
 
     pub(super) fn review_conditions(&mut self) -> Result<()> {

@@ -1,7 +1,6 @@
 //! Cancelling, holding, releasing, requeueing and signalling jobs.
 
-use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::collections::BTreeSet;
 
 use apportion_api::keeper::{AttemptId, Order};
 use apportion_api::{Action, Audience, Failure};
@@ -10,6 +9,7 @@ use apportion_notation::explain::counted;
 use apportion_store::records::{Change, StopCause, Submission};
 use itertools::Itertools;
 use nix::sys::signal::Signal;
+use roaring::RoaringBitmap;
 
 use super::{Fault, MOST_NAMED, Scheduler, conditions, not_for_pods};
 use crate::caller::Caller;
@@ -24,16 +24,10 @@ impl Scheduler {
         action: Action,
         ids: &[u64],
     ) -> Result<Vec<u64>, Fault> {
-        // Each is read once, however many of its tasks are named.
-        let (mut targets, mut read) = (Vec::new(), BTreeMap::<u64, Rc<Submission>>::new());
+        let (mut targets, named) = (Vec::new(), self.store.submissions_of(ids)?);
         for &id in ids {
-            let known = read.range(..=id).next_back().filter(|it| id <= *it.1.tasks.end());
-            let submission = match known {
-                Some((_, submission)) => Rc::clone(submission),
-                None => Rc::new(listing::find(&self.store, id)?),
-            };
-            read.insert(submission.id, Rc::clone(&submission));
-            caller.check_control(self.engine.policy(), &submission, id)?;
+            let submission = named.of(id).ok_or(Failure::NoSuchJob(id))?;
+            caller.check_control(self.engine.policy(), submission, id)?;
             if action == Action::Requeue
                 && (submission.job.once || submission.job.terminal.is_some())
             {
@@ -45,18 +39,20 @@ impl Scheduler {
             return Ok(self.cancel_unrecorded(targets.iter().map(|target| target.0))?);
         }
         self.check_writable()?;
-        let act = |(jobs, submission): &(JobRange, Rc<Submission>)| match action {
+        let counts = match action {
             Action::Cancel => {
-                let cancelled = self.engine.cancel(self.clock.now(), *jobs);
+                let cancel =
+                    |(jobs, _): &(JobRange, _)| self.engine.cancel(self.clock.now(), *jobs);
+                let counts = targets.iter().map(cancel).collect();
                 self.carry_out_effects(Some(&caller.identity.user))?;
-                Ok(cancelled)
+                counts
             }
-            Action::Requeue => Ok(self.requeue(*jobs, &caller.identity.user)?),
-            Action::Hold | Action::Release => {
-                Ok(self.set_held(submission, *jobs, action == Action::Hold)?)
+            Action::Requeue => {
+                targets.iter().map(|it| self.requeue(it.0, &caller.identity.user)).try_collect()?
             }
+            Action::Hold => self.set_held(&targets, true)?,
+            Action::Release => self.set_held(&targets, false)?,
         };
-        let counts: Vec<u64> = targets.iter().map(act).collect::<Result<_, Fault>>()?;
         let others = targets.iter().zip(ids).zip(&counts);
         let others = others
             .filter(|&((target, _), &count)| count > 0 && target.1.uid != caller.credentials.uid);
@@ -171,16 +167,35 @@ impl Scheduler {
         }
     }
 
+    /// Returns how many of each range it changed.
     pub(super) fn set_held(
+        &mut self,
+        targets: &[(JobRange, &Submission)],
+        hold: bool,
+    ) -> apportion_store::Result<Vec<u64>> {
+        let mut held = self.store.held_among(targets.iter().map(|it| it.1.id))?;
+        let (mut counts, mut changed) = (Vec::new(), BTreeSet::new());
+        for &(jobs, submission) in targets {
+            let count =
+                self.move_held(submission, jobs, held.entry(submission.id).or_default(), hold);
+            changed.extend((count > 0).then_some(submission.id));
+            counts.push(count);
+        }
+        changed.into_iter().try_for_each(|id| self.store.set_held(id, &held[&id]))?;
+        Ok(counts)
+    }
+
+    fn move_held(
         &mut self,
         submission: &Submission,
         jobs: JobRange,
+        held: &mut RoaringBitmap,
         hold: bool,
-    ) -> apportion_store::Result<u64> {
-        let (now, mut held) = (self.clock.now(), self.store.held(submission.id)?);
+    ) -> u64 {
+        let now = self.clock.now();
         // The engine holds those that wait for a condition too, and must go on doing so.
         let (named, barred) = (conditions::offsets(submission, jobs), self.barred(submission.id));
-        let already = if hold { (&named & &barred) - &held } else { &named & &barred & &held };
+        let already = if hold { (&named & &barred) - &*held } else { &named & &barred & &*held };
         let mut moved = conditions::runs(submission, &already);
         for run in conditions::runs(submission, &(named - barred)) {
             moved.extend(if hold {
@@ -202,9 +217,6 @@ impl Scheduler {
                 held.remove_range(first..first + run.count);
             }
         }
-        if !moved.is_empty() {
-            self.store.set_held(submission.id, &held)?;
-        }
-        Ok(moved.iter().map(|run| u64::from(run.count)).sum())
+        moved.iter().map(|run| u64::from(run.count)).sum()
     }
 }

@@ -76,7 +76,7 @@ impl Scheduler {
 
         let (mut from, mut courses) = (0, Courses::default());
         while let submissions @ [.., last] = &self.store.submissions(from, false, CHUNK)?[..] {
-            let held = self.store.held_among(submissions[0].id..=last.id)?;
+            let held = self.store.held_among(submissions.iter().map(|it| it.id))?;
             for submission in submissions {
                 self.restore_submission(submission, held.get(&submission.id), &mut courses, then)
                     .with_context(|| format!("cannot restore job {}", submission.id))?;

@@ -30,6 +30,12 @@ const LONGEST_MEASURING: Duration = Duration::from_secs(1);
 /// The most entries of the audit log that one answer has.
 const MOST_ACTS: u32 = 50_000;
 
+/// An array's last task stands for it.
+fn job_standing_for(row: &JobRow) -> JobId {
+    let whole = row.tasks.filter(|_| row.index.is_none());
+    JobId(row.id + whole.map_or(0, Progress::total))
+}
+
 impl Session {
     pub(super) async fn why(&self, id: u64) -> Result<Response, Failure> {
         let viewer = self.viewer().await?;
@@ -48,7 +54,7 @@ impl Session {
         let job = JobId(why.job);
         // The engine knows only that it is held.
         if let Some((kind, text)) =
-            self.shared.scheduler.read(move |it| it.unmet_condition(job)).await?
+            self.shared.scheduler.read(move |it| it.unmet_conditions([job]).remove(&job)).await?
         {
             why.blockers.retain(|it| it.kind != "held");
             why.blockers.insert(0, Blocker { kind: kind.to_owned(), text });
@@ -215,10 +221,9 @@ impl Session {
         }
         let explain = self.shared.scheduler.read(|it| {
             let (outage, mut known) = (it.outage(), BTreeMap::new());
+            let unmet = it.unmet_conditions(rows.iter().map(job_standing_for));
             for row in rows.iter_mut().filter(|it| !it.state.has_ended()) {
-                // An array's last task stands for it.
-                let whole = row.tasks.filter(|_| row.index.is_none());
-                let job = JobId(row.id + whole.map_or(0, Progress::total));
+                let job = job_standing_for(row);
                 let words = |wait| (explain::kind_of_wait(&wait), explain::wait(&wait));
                 let find = || it.engine.wait(job).map(words);
                 let wait = match it.engine.plight(job) {
@@ -229,7 +234,7 @@ impl Session {
                 let turn = || (row.state == State::Pending).then(|| words(engine::Wait::Turn));
                 match wait.or_else(turn).filter(|_| row.waits()) {
                     Some(wait) => {
-                        let (kind, reason) = it.unmet_condition(job).unwrap_or(wait);
+                        let (kind, reason) = unmet.get(&job).cloned().unwrap_or(wait);
                         let reason = outage.clone().unwrap_or(reason);
                         let before = row.reason.take().map(|it| format!("; last time, {it}"));
                         row.reason = Some(reason + &before.unwrap_or_default());

@@ -12,6 +12,7 @@ on_each_database!(
     an_array_is_live_until_its_last_task_has_ended,
     attempts_are_numbered_across_rollbacks_and_restarts,
     submissions_are_listed_in_pages,
+    many_jobs_are_read_as_each_would_be,
     nodes_acts_and_settings_are_kept_in_order,
 );
 
@@ -67,6 +68,27 @@ fn an_array_is_live_until_its_last_task_has_ended(site: &Site) {
     assert!(store.secrets(array).is_ok() && store.held(array).unwrap().contains(4));
     store.update_attempt(array, array + 5, number, &attempt(Some(Ending::TimeLimit))).unwrap();
     assert!(store.secrets(array).is_err() && store.held(array).unwrap().is_empty());
+}
+
+fn many_jobs_are_read_as_each_would_be(site: &Site) {
+    let (_, mut store) = site.store();
+    let submissions = Vec::from_iter(
+        (0..250).map(|key| add(&mut store, key, [0, 0, 3, 0, 140][key as usize % 5])),
+    );
+    let held = Vec::from_iter(submissions.iter().copied().step_by(3));
+    held.iter().for_each(|&id| store.set_held(id, &[id as u32].into()).unwrap());
+    let beyond = submissions[249] + 200;
+    for (count, stride) in
+        [(0, 1), (1, 1), (3, 1), (129, 1), (700, 7), (300, 2999), (300, beyond - 1)]
+    {
+        let ids = Vec::from_iter((1..=count).map(|it| it * stride % beyond));
+        let (read, holds) =
+            (store.submissions_of(&ids).unwrap(), store.held_among(ids.clone()).unwrap());
+        for id in ids {
+            assert_eq!(read.of(id), store.submission(id).unwrap().as_ref());
+            assert_eq!(holds.get(&id).cloned(), held.contains(&id).then(|| [id as u32].into()));
+        }
+    }
 }
 
 fn attempts_are_numbered_across_rollbacks_and_restarts(site: &Site) {
