@@ -60,6 +60,13 @@ pub(super) enum Finding {
     Ended(Exit),
 }
 
+/// A client waits for word that its terminal has started, and a job's first node for the others.
+fn next_launch_look_ms(record: &Record, now_ms: u64) -> u64 {
+    let is_awaited = record.has_terminal || record.place.rank > 0;
+    let eager_ms = (now_ms.saturating_sub(record.started_ms) / 2).clamp(1, ANNOUNCE_AFTER_MS);
+    now_ms + if is_awaited { eager_ms } else { ANNOUNCE_AFTER_MS }
+}
+
 impl Attempt {
     pub(super) fn new(slot: Slot, record: Record, launching: Option<Pending>) -> Self {
         Self {
@@ -71,7 +78,7 @@ impl Attempt {
             sampled_peak: 0,
             reaped_cpu_ms: 0,
             sampled_cpu_ms: 0,
-            next_look_ms: record.started_ms + ANNOUNCE_AFTER_MS,
+            next_look_ms: next_launch_look_ms(&record, record.started_ms),
             warned: false,
             kill_pause_ms: 1,
             record,
@@ -186,7 +193,7 @@ impl Attempt {
                 Some(Err(it)) => self.status = Some(Status::NotLaunched(it.obstacle, it.message)),
                 None => {
                     self.launching = Some(pending);
-                    self.look_again(now_ms + ANNOUNCE_AFTER_MS);
+                    self.look_again(next_launch_look_ms(&self.record, now_ms));
                 }
             }
         }
