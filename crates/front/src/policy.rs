@@ -23,6 +23,9 @@ pub fn in_force(stored: String) -> String {
     if stored.is_empty() { DEFAULTS.to_owned() } else { stored }
 }
 
+/// Each look-up may go to a directory server, and more than these are no misspelling.
+const MOST_UNKNOWN: usize = 20;
+
 /// A misspelt name would let nobody in, without a word.
 pub fn unknown_names(policy: &Policy) -> Vec<String> {
     let of_queues =
@@ -41,7 +44,12 @@ pub fn unknown_names(policy: &Policy) -> Vec<String> {
         "group" => matches!(Group::from_name(name), Ok(None)),
         _ => matches!(User::from_name(name), Ok(None)),
     });
-    unknown.map(|(kind, name)| format!("this machine has no {kind} named `{name}`")).collect()
+    let mut warnings =
+        unknown.map(|(kind, name)| format!("this machine has no {kind} named `{name}`"));
+    let first = warnings.by_ref().take(MOST_UNKNOWN).collect_vec();
+    let more =
+        warnings.next().map(|_| "this machine lacks more of the policy's names too".to_owned());
+    first.into_iter().chain(more).collect()
 }
 
 /// A policy on some nodes. Amounts are CPUs, bytes and counts.

@@ -74,6 +74,10 @@ fn a_policy_applies_live_and_is_shown_in_amounts() {
     assert!(site.run("policy check lab.toml").ok().contains("3 CPUs, 60GiB of memory"));
     site.write("slip.toml", "admins = ['@no-such-group']");
     assert!(site.run("policy check slip.toml").stderr.contains("no group named `no-such-group`"));
+    let strangers = Vec::from_iter((0..1000).map(|it| format!("no-such-user-{it}")));
+    site.write("slip.toml", format!("admins = {strangers:?}"));
+    let warnings = site.run("policy check slip.toml").stderr;
+    assert!(warnings.lines().count() == 21 && warnings.contains("lacks more"), "{warnings}");
     site.run("policy apply lab.toml").ok();
     assert_eq!(site.run("policy show").ok(), policy);
 
