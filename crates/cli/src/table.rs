@@ -69,6 +69,11 @@ impl Table {
         self.rows.push(row);
     }
 
+    /// How many rows it has yet to render, headings included.
+    pub(crate) fn len(&self) -> usize {
+        self.rows.len()
+    }
+
     /// Takes the rows so far, as lines that fit the terminal if they are for one.
     pub(crate) fn render(&mut self) -> String {
         self.render_within(terminal_width())
@@ -78,7 +83,7 @@ impl Table {
     pub(crate) fn fits_within(&self, room: usize) -> bool {
         let Some((&(last, _), others)) = self.columns.split_last() else { return true };
         let others: usize = others.iter().filter(|it| it.0 > 0).map(|it| it.0 + GAP).sum();
-        others + last.min(NARROWEST_PROSE) <= room.saturating_add(if last == 0 { GAP } else { 0 })
+        others + last.min(NARROWEST_PROSE) <= room
     }
 
     /// A row that is too long goes on below, from the first cell that does not fit.

@@ -7,11 +7,14 @@ use itertools::Itertools;
 
 use crate::time;
 
-/// Its name, with its index if it is a task.
+/// Its name, with its index if it is a task, or the indexes if it stands for several.
 pub fn name(row: &JobRow) -> String {
-    match row.index {
-        Some(index) => format!("{}[{index}]", row.name),
-        None => row.name.clone(),
+    match (row.index, row.tasks) {
+        (Some(first), Some(tasks)) => {
+            format!("{}[{first}-{}]", row.name, first + tasks.total() - 1)
+        }
+        (Some(index), None) => format!("{}[{index}]", row.name),
+        (None, _) => row.name.clone(),
     }
 }
 
