@@ -117,6 +117,13 @@ fn installed(name: &str, path: &str) -> Option<PathBuf> {
 /// Each gives a command of Slurm's by its name.
 type Commands<'a> = Vec<(&'static str, Box<dyn Fn(&str) -> Command + Sync + 'a>)>;
 
+/// Our stand-in for one of them.
+fn ours(site: &Site, name: &str) -> Command {
+    let mut command = Command::new(site.work.join("bin").join(name));
+    command.current_dir(&site.work).env("APPORTION_DIR", &site.state);
+    command
+}
+
 fn hold(command: &dyn Fn(&str) -> Command, count: u32) {
     (0..count).for_each(|_| drop(run(command("sbatch").args(["--hold", "--wrap", "true"])).ok()));
 }
@@ -137,6 +144,7 @@ fn our_jobs(site: &Site, figures: &mut Figures) {
     figures.add_delay("command", "Apportion", || {
         site.run(&format!("run -- {}", CLOCK.join(" "))).ok()
     });
+    figures.add_delay("command", "Apportion's srun", || run(ours(site, "srun").args(CLOCK)).ok());
     let mut client = Client::connect(&site.state).expect("the server is up");
     let output = site.work.join("started");
     let path = Some(output.as_os_str().as_encoded_bytes().to_vec().into());
@@ -213,21 +221,16 @@ fn main() {
         panic!("{}", again.args(std::env::args_os().skip(1)).env_remove("LD_LIBRARY_PATH").exec());
     }
     let (site, slurm) = (Site::up(&format!("--cpus {SLOTS}"), ""), Slurm::start(SLOTS));
+    site.run("slurm install bin").ok();
     let mut figures = Figures::default();
     if is_wanted("jobs") {
         jobs(&site, slurm.as_ref(), &mut figures);
     }
     if is_wanted("backlog") {
-        site.run("slurm install bin").ok();
         // As on a busy site, what is submitted waits.
         let blocker = site.submit(&format!("--cpus {SLOTS} --protect"), site::UNTIL_GO);
         site.await_state(blocker, "running");
-        let ours = |name: &str| {
-            let mut command = Command::new(site.work.join("bin").join(name));
-            command.current_dir(&site.work).env("APPORTION_DIR", &site.state);
-            command
-        };
-        let mut sides: Commands = vec![("Apportion", Box::new(ours))];
+        let mut sides: Commands = vec![("Apportion", Box::new(|name| ours(&site, name)))];
         if let Some(slurm) = &slurm {
             sides.push(("Slurm", Box::new(|name| slurm.command(name))));
         }

@@ -1,6 +1,7 @@
 //! The commands that read a file and need no server.
 
 use itertools::Itertools;
+use serde_json::{Value, json};
 
 use crate::site::Site;
 use crate::{Times, time};
@@ -33,10 +34,20 @@ pub(crate) fn measure(size: u64) -> Times {
         "fair.xml",
         format!("<allocations>{}</allocations>", (0..size / 100).map(queue).join("\n")),
     );
+    let labs = || (0..size / 100).map(|it| format!("lab{it}"));
+    let role = |lab| json!({"role": lab, "weight": 2.5});
+    site.write("weights.json", Value::from_iter(labs().map(role)).to_string());
+    let quotas = labs().map(|it| format!("GROUP_QUOTA_{it} = 10\n")).join("");
+    site.write("condor_config", format!("GROUP_NAMES = {}\n{quotas}", labs().join(", ")));
+    let user = |it| format!("USERCFG[user{it}] FSTARGET=5 MAXJOB={}\n", 1 + it % 9);
+    site.write("maui.cfg", format!("FSPOLICY DEDICATEDPS\n{}", (0..size / 10).map(user).join("")));
     site.write("policy.toml", site.run("import slurm.cfg").ok());
     [
         ("import of Slurm's users", "import slurm.cfg"),
         ("import of YARN's queues", "import fair.xml"),
+        ("import of Mesos's roles", "import weights.json"),
+        ("import of HTCondor's groups", "import condor_config"),
+        ("import of Maui's users", "import maui.cfg"),
         ("policy check", "policy check policy.toml"),
         ("simulate on a pool", "simulate log.csv --cpus 1024"),
         (

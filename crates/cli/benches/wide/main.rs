@@ -10,11 +10,12 @@ mod postgres;
 mod site;
 #[path = "../stand_ins/mod.rs"]
 mod stand_ins;
+mod steps;
 #[path = "../timing/mod.rs"]
 mod timing;
 mod workloads;
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,13 +36,17 @@ const BRIEF: Duration = Duration::from_secs(3);
 
 type Times = Vec<(&'static str, Duration)>;
 
+fn has_postgres() -> bool {
+    std::path::Path::new("/usr/lib/postgresql").exists()
+}
+
 /// For what can be done again, and does as much each time.
 fn steady(mut once: impl FnMut() -> Duration) -> Duration {
     let first = once();
     if first < BRIEF { median((1..5).map(|_| once()).chain([first])) } else { first }
 }
 
-/// `line` is one of ours, or of Slurm's. It must succeed.
+/// `line` is one of ours, or of Slurm's. It must succeed, and its output is thrown away.
 fn time(site: &Site, line: &str) -> Duration {
     steady(|| {
         let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
@@ -50,7 +55,8 @@ fn time(site: &Site, line: &str) -> Duration {
             command = Command::new(link);
             command.args(rest.split_whitespace()).current_dir(&site.work);
         }
-        timed(|| run(command.env("APPORTION_DIR", &site.state)).ok())
+        command.env("APPORTION_DIR", &site.state).stdin(Stdio::null()).stdout(Stdio::null());
+        timed(|| run(&mut command).ok())
     })
 }
 
@@ -93,9 +99,11 @@ fn measure(workload: &Workload, size: u64) -> Times {
     site.apply(&format!("reclaim.after = '1h'\n{}", (workload.policy)(size)));
     let nodes = size / workload.jobs * NODES;
     stand_ins::start_fleet(&site, nodes, &Arc::default());
-    let filler = site.run(&format!("submit --array 1-{nodes} --cpus {} -- sleep", stand_ins::CPUS));
+    let cpus = workload.running_cpus;
+    let running = nodes * (stand_ins::CPUS / cpus);
+    let filler = site.run(&format!("submit --array 1-{running} --cpus {cpus} -- sleep"));
     let (filler, api) = (filler.id(), site.api(""));
-    let first = filler + nodes + 1;
+    let first = filler + running + 1;
     let last = first + size - 1;
 
     let mut times = vec![("submitting them", timed(|| (workload.submit)(&site, first, size)))];
@@ -116,7 +124,16 @@ fn measure(workload: &Workload, size: u64) -> Times {
         timed(|| site.run(&format!("backup copy.db {store}")).ok())
     });
     times.push(("backup", backup));
-    times.push(("restore", timed(|| site.run("restore copy.db --dir restored").ok())));
+    let restore = || {
+        let _ = std::fs::remove_dir_all(site.work.join("restored"));
+        timed(|| site.run("restore copy.db --dir restored").ok())
+    };
+    times.push(("restore", steady(restore)));
+    if has_postgres() {
+        let empty = Postgres::start();
+        let line = format!("migrate {} --dir restored", empty.database());
+        times.push(("migrate", timed(|| site.run(&line).ok())));
+    }
     let restart = steady(|| {
         let line = site.stop("server", Signal::SIGKILL);
         timed(|| {
@@ -192,16 +209,15 @@ fn level_off() {
 
 fn main() {
     apportion_agent::machine::allow_many_files();
-    let has_postgres = std::path::Path::new("/usr/lib/postgresql").exists();
-    for workload in &WORKLOADS {
-        if workload.is_on_postgres && !has_postgres {
-            println!("skipping PostgreSQL: it is not installed");
-            continue;
-        }
+    if !has_postgres() {
+        println!("skipping PostgreSQL, as a store and for `migrate`: it is not installed");
+    }
+    for workload in WORKLOADS.iter().filter(|it| has_postgres() || !it.is_on_postgres) {
         compare(workload.name, workload.jobs, |size| measure(workload, size));
     }
     compare("cancel", 10_000, cancel_all);
     compare("mesos", 1000, mesos::measure);
+    compare("steps", 10_000, steps::measure);
     compare("files", 10_000, files::measure);
     if is_wanted("level") {
         level_off();

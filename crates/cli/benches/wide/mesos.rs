@@ -1,5 +1,7 @@
-//! A framework that launches tasks which end at once, and acknowledges each update.
+//! A framework that holds its offers until it has one of each node. It then launches tasks which end
+//! at once, and acknowledges each update.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
 use std::sync::Arc;
 
@@ -19,6 +21,10 @@ fn next_event(stream: &mut impl BufRead) -> Value {
     serde_json::from_reader(stream.take(length)).expect("it is JSON")
 }
 
+fn offers(event: &Value) -> impl Iterator<Item = &Value> {
+    event["offers"]["offers"].as_array().into_iter().flatten()
+}
+
 fn task(number: u64) -> Value {
     let resources = [("cpus", 1), ("mem", 32)];
     json!({
@@ -31,7 +37,8 @@ fn task(number: u64) -> Value {
 
 pub(crate) fn measure(tasks: u64) -> Times {
     let site = Site::server("");
-    stand_ins::start_fleet(&site, tasks / 100, &Arc::default());
+    let nodes = tasks / 100;
+    stand_ins::start_fleet(&site, nodes, &Arc::default());
     let api = site.api("");
     let subscribe =
         json!({"type": "SUBSCRIBE", "subscribe": {"framework_info": {"name": "wide", "user": ""}}});
@@ -43,11 +50,19 @@ pub(crate) fn measure(tasks: u64) -> Times {
         let call = json!({"type": kind, "framework_id": id, kind.to_lowercase(): body});
         assert_eq!(api.send(CALL, &[JSON, ("Mesos-Stream-Id", &stream_id)], &call).status(), 202);
     };
-    let (mut unlaunched, mut finished) = (0..tasks, 0);
-    let time = timed(|| {
-        while finished < tasks {
+    let (mut held, mut offered) = (Vec::new(), BTreeSet::new());
+    let gathering = timed(|| {
+        while (offered.len() as u64) < nodes {
             let event = next_event(&mut stream);
-            for offer in event["offers"]["offers"].as_array().into_iter().flatten() {
+            offered.extend(offers(&event).map(|it| it["hostname"].to_string()));
+            held.push(event);
+        }
+    });
+    let (mut unlaunched, mut finished) = (0..tasks, 0);
+    let running = timed(|| {
+        while finished < tasks {
+            let event = held.pop().unwrap_or_else(|| next_event(&mut stream));
+            for offer in offers(&event) {
                 let resources = offer["resources"].as_array().into_iter().flatten();
                 let cpus =
                     resources.filter(|it| it["name"] == "cpus").map(|it| &it["scalar"]["value"]);
@@ -66,5 +81,5 @@ pub(crate) fn measure(tasks: u64) -> Times {
         }
     });
     site.abandon();
-    vec![("running tasks", time)]
+    vec![("gathering offers", gathering), ("running tasks", running)]
 }

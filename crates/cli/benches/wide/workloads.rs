@@ -4,6 +4,7 @@ use apportion_api::{Client, NewJob};
 use itertools::Itertools;
 
 use crate::site::Site;
+use crate::stand_ins;
 use crate::timing::{job, submit, submit_all};
 
 const CLIENTS: u64 = 64;
@@ -13,6 +14,8 @@ pub(crate) struct Workload {
     /// How many jobs it has, at the smaller size.
     pub(crate) jobs: u64,
     pub(crate) is_on_postgres: bool,
+    /// Of each job that runs meanwhile. A node has as many of them as fit.
+    pub(crate) running_cpus: u64,
     pub(crate) policy: fn(size: u64) -> String,
     pub(crate) submit: fn(&Site, first_id: u64, size: u64),
 }
@@ -31,11 +34,12 @@ const ORDINARY: Workload = Workload {
     name: "ordinary",
     jobs: 10_000,
     is_on_postgres: false,
+    running_cpus: stand_ins::CPUS,
     policy: |_| String::new(),
     submit: |site, _, size| submit_all(site, size, CLIENTS, |it| usual(it, 70)),
 };
 
-pub(crate) const WORKLOADS: [Workload; 8] = [
+pub(crate) const WORKLOADS: [Workload; 9] = [
     ORDINARY,
     Workload {
         name: "shapes",
@@ -56,6 +60,16 @@ pub(crate) const WORKLOADS: [Workload; 8] = [
         submit: |site, _, size| {
             let queued = |it| NewJob { queue: Some(deep_queue(it / 100)), ..usual(it / 100, 70) };
             submit_all(site, size, CLIENTS, queued);
+        },
+        ..ORDINARY
+    },
+    // Each node has two CPUs free, which is too few for any of these.
+    Workload {
+        name: "fragmented",
+        running_cpus: 3,
+        submit: |site, _, size| {
+            let wide = |it| NewJob { millicpus: (3 + it % 13) * 1000, ..usual(it, 70) };
+            submit_all(site, size, CLIENTS, wide);
         },
         ..ORDINARY
     },
