@@ -240,11 +240,28 @@ def test_the_examples_in_the_manual_work(site, language):
     example = re.search(f"```{language}\n(.*?)```", (REPOSITORY / "docs/api.md").read_text(), re.DOTALL)[1]
     program = {"sh": ["sh", "-e"], "python": [sys.executable]}[language]
     options = site.as_user("root")
-    options["env"] |= {"TOKEN": site.run("token create", "bob")}
-    printed = subprocess.check_output(
-        [*program, "-c", example.replace("http://127.0.0.1:7170", site.url)], text=True, **options
-    )
+    options["env"] |= {"TOKEN": site.run("token create", "bob"), "SOCKET": site.run("web --socket", "bob")}
+    printed = subprocess.check_output([*program, "-c", example], text=True, **options)
     assert "succeeded" in printed and "hello" in printed
+
+
+def test_the_socket_has_the_guards_of_the_port_and_is_nobody_elses_while_the_server_is_down(site):
+    site.up()
+    socket, token = site.run("web --socket", "bob"), site.run("token create", "bob")
+
+    def status(user, *headers):
+        command = ["curl", "-so/dev/null", "-w%{http_code}", "--unix-socket", socket, "http://localhost/v1/jobs"]
+        command += [f"-H{it}" for it in headers]
+        return subprocess.run(command, capture_output=True, text=True, check=False, **site.as_user(user)).stdout
+
+    bearer = f"Authorization: Bearer {token}"
+    assert [status("bob", bearer), status("bob"), status("jane", bearer)] == ["200", "401", "403"]
+    assert status("bob", bearer, "Host: example.org") == "403"
+    site.kill()
+    assert subprocess.run(["rm", "-f", socket], check=False, **site.as_user("jane")).returncode != 0
+    assert status("bob", bearer) == "000"
+    site.start("up", "up --cpus 4 --web off")
+    assert "--web off" in site.attempt("web --socket").stderr
 
 
 @pytest.mark.parametrize("user", ["bob", "root"])

@@ -12,6 +12,8 @@ use rustix::process::geteuid;
 
 const MACHINE_FOLDER: &str = "/var/lib/apportion";
 const SOCKET: &str = "socket";
+/// Where a server speaks HTTP. Unlike a port, no other user can take it while the server is down.
+pub const HTTP_SOCKET: &str = "http";
 const GATEWAY_LOCK: &str = "gateway.lock";
 /// What a server holds, in the state folder.
 pub const SERVER_LOCK: &str = "server.lock";
@@ -114,29 +116,36 @@ pub fn take_for_gateway(folder: &Path) -> io::Result<Option<(File, tokio::net::U
 }
 
 /// A socket's address may be only 107 bytes, so it is reached through a handle on its folder.
-fn with_socket<T>(folder: &Path, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+fn with_socket<T>(
+    folder: &Path,
+    name: &str,
+    action: impl FnOnce(&Path) -> io::Result<T>,
+) -> io::Result<T> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let handle = rustix::fs::open(folder, flags, Mode::empty())?;
-    action(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", handle.as_raw_fd())))
+    action(Path::new(&format!("/proc/self/fd/{}/{name}", handle.as_raw_fd())))
 }
 
-/// Listens on the folder's socket, in place of any that was left. The caller holds the lock.
+/// Listens on the folder's socket. The caller holds the lock.
 pub fn listen(folder: &Path) -> io::Result<tokio::net::UnixListener> {
-    let listener = with_socket(folder, |socket| {
+    tokio::net::UnixListener::from_std(bind(folder, SOCKET)?)
+}
+
+/// Makes a socket that does not block, in place of any that was left. The caller holds the lock.
+pub fn bind(folder: &Path, name: &str) -> io::Result<UnixListener> {
+    with_socket(folder, name, |socket| {
         if socket.symlink_metadata().is_ok() {
             fs::remove_file(socket)?;
         }
         let listener = UnixListener::bind(socket)?;
         // Who may connect is up to the folder's mode, and what they may do is up to the server.
         fs::set_permissions(socket, fs::Permissions::from_mode(0o666))?;
-        Ok(listener)
-    })?;
-    listener.set_nonblocking(true)?;
-    tokio::net::UnixListener::from_std(listener)
+        listener.set_nonblocking(true).map(|()| listener)
+    })
 }
 
 fn dial(folder: &Path) -> io::Result<UnixStream> {
-    with_socket(folder, |socket| UnixStream::connect(socket))
+    with_socket(folder, SOCKET, |socket| UnixStream::connect(socket))
 }
 
 /// Connects to the folder's socket, if what listens there can be trusted with our environment:

@@ -106,7 +106,9 @@ enum Command {
     #[command(after_help = "Example: apportion top --every 5s")]
     Top(top::Top),
     /// Print a link that signs a browser in to the dashboard as you
-    #[command(after_help = "Examples:\n  apportion web\n  apportion web --wall")]
+    #[command(
+        after_help = "Examples:\n  apportion web\n  apportion web --wall\n  apportion web --socket"
+    )]
     Web(token::Web),
     /// Report resource-hours, waits and efficiency
     #[command(

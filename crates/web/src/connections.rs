@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -13,10 +13,11 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::AbortHandle;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
 
 use crate::certificate::Certificate;
 use crate::owner;
@@ -30,34 +31,56 @@ const LARGEST_HEAD: usize = 64 << 10;
 /// What each request knows of its connection.
 #[derive(Debug)]
 pub(crate) struct Connection {
-    /// Our own address.
-    pub(crate) local: SocketAddr,
-    peer: SocketAddr,
+    /// Our address and theirs, unless it is to the socket.
+    ends: Option<[SocketAddr; 2]>,
     owner: OnceLock<Option<u32>>,
     /// Its place among its user's, once it has shown a token.
     pub(crate) permit: OnceLock<OwnedSemaphorePermit>,
 }
 
 impl Connection {
+    fn by_port(stream: &TcpStream) -> io::Result<Self> {
+        let socket = SockRef::from(stream);
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_user_timeout(Some(PATIENCE))?;
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PATIENCE))?;
+        let ends = [stream.local_addr()?, stream.peer_addr()?]
+            .map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()));
+        Ok(Self { ends: Some(ends), owner: OnceLock::new(), permit: OnceLock::new() })
+    }
+
+    fn by_socket(stream: &UnixStream) -> io::Result<Self> {
+        let owner = Some(stream.peer_cred()?.uid()).into();
+        Ok(Self { ends: None, owner, permit: OnceLock::new() })
+    }
+
+    pub(crate) fn local_address(&self) -> IpAddr {
+        self.ends.map_or(Ipv4Addr::LOCALHOST.into(), |[local, _]| local.ip())
+    }
+
     /// The uid of whoever made it, if they are on this machine and have not hung up.
     pub(crate) fn owner(&self) -> Option<u32> {
-        *self.owner.get_or_init(|| owner::uid_at(self.peer, self.local))
+        *self.owner.get_or_init(|| self.ends.and_then(|[local, peer]| owner::uid_at(peer, local)))
     }
 }
 
 pub(crate) async fn serve(
-    listener: TcpListener,
+    (port, socket): (TcpListener, UnixListener),
     certificate: Option<Arc<Certificate>>,
     router: Router,
 ) -> ! {
     let mut strangers = VecDeque::<(Weak<Connection>, AbortHandle)>::new();
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let accepted = tokio::select! {
+            it = port.accept() => it.map(|(it, _)| (Connection::by_port(&it), Either::Left(it))),
+            it = socket.accept() => it.map(|(it, _)| (Connection::by_socket(&it), Either::Right(it))),
+        };
+        let Ok((connection, stream)) = accepted else {
             // Out of descriptors, most likely; some connection will close.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let Ok(connection) = prepare(&stream).map(Arc::new) else { continue };
+        let Ok(connection) = connection.map(Arc::new) else { continue };
         if strangers.len() >= MOST_STRANGERS {
             // Those that have a request waiting get their turn to show a token first.
             tokio::task::yield_now().await;
@@ -66,7 +89,8 @@ pub(crate) async fn serve(
             strangers.drain(..surplus).for_each(|(_, task)| task.abort());
         }
         let (known, router) = (Arc::downgrade(&connection), router.clone());
-        let task = match certificate.as_ref().map(|it| TlsAcceptor::from(it.config())) {
+        let certificate = certificate.as_ref().filter(|_| connection.ends.is_some());
+        let task = match certificate.map(|it| TlsAcceptor::from(it.config())) {
             None => tokio::spawn(speak(stream, connection, router)),
             Some(acceptor) => tokio::spawn(async move {
                 if let Ok(Ok(stream)) =
@@ -78,16 +102,6 @@ pub(crate) async fn serve(
         };
         strangers.push_back((known, task.abort_handle()));
     }
-}
-
-fn prepare(stream: &TcpStream) -> io::Result<Connection> {
-    let socket = SockRef::from(stream);
-    socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_user_timeout(Some(PATIENCE))?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PATIENCE))?;
-    let [local, peer] = [stream.local_addr()?, stream.peer_addr()?]
-        .map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()));
-    Ok(Connection { local, peer, owner: OnceLock::new(), permit: OnceLock::new() })
 }
 
 async fn speak(

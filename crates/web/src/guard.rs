@@ -150,7 +150,7 @@ pub(crate) async fn guard(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    app.guard.check_source(request.headers(), connection.local.ip())?;
+    app.guard.check_source(request.headers(), connection.local_address())?;
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     let wants_page = is_read
         && text(request.headers(), header::ACCEPT).is_some_and(|it| it.contains("text/html"));

@@ -18,6 +18,7 @@ mod problem;
 
 use std::ffi::OsString;
 use std::net::TcpListener;
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -40,6 +41,8 @@ const HELPER_THREADS: usize = 4;
 pub struct Options {
     /// Where it listens.
     pub listener: TcpListener,
+    /// Where it listens too, always in plain HTTP.
+    pub socket: UnixListener,
     /// With none, it speaks plain HTTP.
     pub certificate: Option<Certificate>,
     /// This machine's name.
@@ -101,7 +104,8 @@ impl Site {
 
     /// Serves from another thread, until the process ends.
     pub fn serve(self, entrance: Entrance) -> Result<()> {
-        let Options { listener, certificate, host, url, orders, errand_arguments } = self.options;
+        let Options { listener, socket, certificate, host, url, orders, errand_arguments } =
+            self.options;
         let is_bare = certificate.is_none() && url.is_none();
         let certificate = certificate.map(Arc::new);
         let app = Arc::new(App {
@@ -117,14 +121,17 @@ impl Site {
             .max_blocking_threads(HELPER_THREADS)
             .build()?;
         listener.set_nonblocking(true)?;
-        let listener = {
+        let listeners = {
             let _within = runtime.enter();
-            tokio::net::TcpListener::from_std(listener)?
+            (
+                tokio::net::TcpListener::from_std(listener)?,
+                tokio::net::UnixListener::from_std(socket)?,
+            )
         };
         std::thread::Builder::new().name("web".to_owned()).spawn(move || {
             // On Linux this is of one thread, and of those that it starts.
             let _ = rustix::process::nice(NICENESS);
-            runtime.block_on(connections::serve(listener, certificate, router(app)))
+            runtime.block_on(connections::serve(listeners, certificate, router(app)))
         })?;
         Ok(())
     }

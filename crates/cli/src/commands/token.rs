@@ -1,9 +1,13 @@
 //! `token` and `web`, which let programs and browsers act as the caller.
 
 use std::io::{IsTerminal, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use apportion_api::access::NewToken;
+use apportion_api::folder;
 use apportion_front::time;
 use apportion_trust::{digest, secret};
 use clap::{Args, Subcommand};
@@ -44,6 +48,9 @@ pub(crate) struct Web {
     /// For a display: it stays signed in for good, changes nothing, and sees only what everyone does
     #[arg(long)]
     wall: bool,
+    /// For programs on the server's machine: print the path of the HTTP API's socket instead
+    #[arg(long, conflicts_with = "wall")]
+    socket: bool,
 }
 
 pub(crate) fn token(mut connection: Connection, command: Token) -> Result<()> {
@@ -75,14 +82,34 @@ pub(crate) fn token(mut connection: Connection, command: Token) -> Result<()> {
     }
 }
 
+pub(crate) fn web(connection: Connection, &Web { wall, socket }: &Web) -> Result<()> {
+    if socket { print_socket(&connection.folder) } else { print_link(connection, wall) }
+}
+
+/// The connection has shown that the folder is a trusted server's.
+fn print_socket(folder: &Path) -> Result<()> {
+    ensure!(
+        folder::is_a_servers(folder),
+        "only the server's machine has that socket; from here, use the address that `apportion web` prints"
+    );
+    let path = std::path::absolute(folder)?.join(folder::HTTP_SOCKET);
+    UnixStream::connect(&path).with_context(|| {
+        format!(
+            "nothing answers at {}; is the path over 107 bytes, or the server's --web off?",
+            path.display()
+        )
+    })?;
+    Ok(std::io::stdout().write_all(&[path.as_os_str().as_bytes(), b"\n"].concat())?)
+}
+
 /// The code is in the fragment, which a browser sends to no server and no proxy logs.
-pub(crate) fn web(mut connection: Connection, &Web { wall }: &Web) -> Result<()> {
+fn print_link(mut connection: Connection, wall: bool) -> Result<()> {
     let code = secret();
     let address = connection.sign_in(digest(code.as_bytes()), wall)?;
     writeln!(std::io::stdout(), "{address}/#{code}")?;
     say("the link works once, within ten minutes");
     if let Some(port) = address.strip_prefix("http://127.0.0.1:") {
-        let is_here = apportion_api::folder::is_a_servers(&connection.folder);
+        let is_here = folder::is_a_servers(&connection.folder);
         let host = if is_here { host_name()? } else { "SERVER".to_owned() };
         say(&format!("from another machine, first run: ssh -N -L {port}:127.0.0.1:{port} {host}"));
     }

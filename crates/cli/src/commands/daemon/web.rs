@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use apportion_api::folder;
 use apportion_notation::policy::Orders;
 use apportion_web::{Certificate, Options, Site};
 use clap::Args;
@@ -57,6 +58,8 @@ impl Web {
         let files = self.web_certificate.clone().zip(self.web_key.clone());
         let options = Options {
             listener,
+            socket: folder::bind(folder, folder::HTTP_SOCKET)
+                .context("cannot make the API's socket")?,
             certificate: files.map(|(chain, key)| Certificate::read(chain, key)).transpose()?,
             host: host_name()?,
             url: self.web_url.clone(),
