@@ -69,11 +69,6 @@ impl Table {
         self.rows.push(row);
     }
 
-    /// How many rows it has yet to render, headings included.
-    pub(crate) fn len(&self) -> usize {
-        self.rows.len()
-    }
-
     /// Takes the rows so far, as lines that fit the terminal if they are for one.
     pub(crate) fn render(&mut self) -> String {
         self.render_within(terminal_width())

@@ -7,14 +7,11 @@ use itertools::Itertools;
 
 use crate::time;
 
-/// Its name, with its index if it is a task, or the indexes if it stands for several.
+/// Its name, with its index if it is a task.
 pub fn name(row: &JobRow) -> String {
-    match (row.index, row.tasks) {
-        (Some(first), Some(tasks)) => {
-            format!("{}[{first}-{}]", row.name, first + tasks.total() - 1)
-        }
-        (Some(index), None) => format!("{}[{index}]", row.name),
-        (None, _) => row.name.clone(),
+    match row.index {
+        Some(index) => format!("{}[{index}]", row.name),
+        None => row.name.clone(),
     }
 }
 

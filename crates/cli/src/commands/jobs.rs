@@ -3,14 +3,14 @@
 use std::io::Write;
 
 use anyhow::Result;
-use apportion_api::{Arrays, JobFilter, JobRow, Progress, State};
+use apportion_api::{JobFilter, JobRow, State};
 use apportion_front::or_dash;
 use apportion_front::{job, time};
 use apportion_notation::quantity::show_number;
 use clap::Args;
 
 use crate::Format;
-use crate::connection::{Connection, last_id};
+use crate::connection::Connection;
 use crate::table::{self, Table, say};
 use crate::values;
 
@@ -19,7 +19,7 @@ pub(super) const HEADINGS: [&str; 10] =
 
 #[derive(Debug, Args)]
 pub(crate) struct Jobs {
-    /// Only this job, or this array with a row for each task
+    /// Only this array's tasks, or this job
     id: Option<u64>,
     /// Those that have ended too
     #[arg(short, long)]
@@ -62,20 +62,13 @@ pub(crate) fn jobs(mut connection: Connection, arguments: Jobs) -> Result<()> {
         return print_indexes(&mut connection, &filter);
     }
     let mut table = Table::new(HEADINGS);
-    let arrays = if id.is_some() { Arrays::Tasks } else { Arrays::Folded };
-    let mut last = None;
-    connection.jobs(&JobFilter { arrays, ..filter }, |_, rows| {
-        for row in rows {
-            if id.is_some() || !last.as_mut().is_some_and(|run| extend_run(run, &row)) {
-                last.replace(row).into_iter().for_each(|it| table.push(cells(it)));
-            }
-        }
-        if table.len() > 1 {
+    connection.jobs(&filter, |_, rows| {
+        if !rows.is_empty() {
+            rows.into_iter().for_each(|row| table.push(cells(row)));
             table.print()?;
         }
         Ok(true)
     })?;
-    last.into_iter().for_each(|it| table.push(cells(it)));
     table.print()?;
     if let Some(id) = id.filter(|_| hides_ended)
         && let [row] = &connection.rows(vec![id])?[..]
@@ -85,19 +78,6 @@ pub(crate) fn jobs(mut connection: Connection, arguments: Jobs) -> Result<()> {
         say(&format!("job {id} has ended: {outcome}; --all lists it"));
     }
     Ok(())
-}
-
-/// The server cuts a long run of waiting tasks into parts. Returns whether `next` was one of this.
-fn extend_run(run: &mut JobRow, next: &JobRow) -> bool {
-    let count = |row: &JobRow| last_id(row) + 1 - row.id;
-    let goes_on = [&*run, next].iter().all(|it| it.state == State::Pending && it.index.is_some())
-        && (run.array, &run.reason) == (next.array, &next.reason)
-        && run.index.map(|it| it + count(run)) == next.index
-        && last_id(run) + 1 == next.id;
-    if goes_on {
-        run.tasks = Some(Progress { pending: count(run) + count(next), ..Progress::default() });
-    }
-    goes_on
 }
 
 fn print_indexes(connection: &mut Connection, filter: &JobFilter) -> Result<()> {
@@ -133,9 +113,8 @@ fn print_json(connection: &mut Connection, filter: &JobFilter) -> Result<()> {
 }
 
 pub(super) fn cells(row: JobRow) -> [String; 10] {
-    let last = last_id(&row);
     [
-        if last > row.id { format!("{}-{last}", row.id) } else { row.id.to_string() },
+        row.id.to_string(),
         or_dash(job::name(&row)),
         row.user,
         or_dash(row.queue),

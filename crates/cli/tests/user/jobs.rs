@@ -201,11 +201,7 @@ fn a_listing_runs_across_pages() {
         ids(""),
         (first + 1..=second).filter(|id| ![2001, 2002].contains(id)).collect::<Vec<_>>()
     );
-    assert_eq!(site.run(&format!("jobs {first}")).ok().lines().count(), 1 + 4498);
-    let table = site.run("jobs").ok();
-    let rows =
-        table.lines().skip(1).map(|it| Vec::from_iter(it.split_whitespace().take(2)).join(" "));
-    assert_eq!(Vec::from_iter(rows), ["2-2000 sh[1-1999]", "2003-4501 sh[2002-4500]", "4502 sh"]);
+    assert_eq!(site.run("jobs").ok().lines().count(), 1 + 4499);
     assert_eq!(ids(&second.to_string()), [second]);
     assert!(ids("--user nobody-at-all").is_empty());
 }
