@@ -2,10 +2,10 @@
 
 use std::io::{IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use apportion_api::access::NewToken;
 use apportion_api::folder;
 use apportion_front::time;
@@ -93,11 +93,14 @@ fn print_socket(folder: &Path) -> Result<()> {
         "only the server's machine has that socket; from here, use the address that `apportion web` prints"
     );
     let path = std::path::absolute(folder)?.join(folder::HTTP_SOCKET);
-    UnixStream::connect(&path).with_context(|| {
-        format!(
-            "nothing answers at {}; is the path over 107 bytes, or the server's --web off?",
+    let address = SocketAddr::from_pathname(&path).map_err(|_| {
+        anyhow!(
+            "{} is too long for a socket; name the state folder by a shorter link",
             path.display()
         )
+    })?;
+    UnixStream::connect_addr(&address).map_err(|_| {
+        anyhow!("this server has no HTTP API, since it was started with `--web off`")
     })?;
     Ok(std::io::stdout().write_all(&[path.as_os_str().as_bytes(), b"\n"].concat())?)
 }

@@ -338,5 +338,6 @@ fn a_state_folder_may_have_a_long_path() {
     let mut site = Site::new();
     site.state = site.root.path().join("long".repeat(40));
     site.start_up("--cpus 1", "");
+    site.run("web --socket").refused("too long for a socket");
     assert_eq!(site.run("run -- echo found").ok(), "found\n");
 }
