@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use apportion_api::{Action, Client, Request};
 use nix::sys::signal::Signal;
+use serde_json::Value;
 
 use crate::postgres::Postgres;
 use crate::site::{Site, eventually, run};
@@ -47,23 +48,26 @@ fn steady(mut once: impl FnMut() -> Duration) -> Duration {
 }
 
 /// `line` is one of ours, or of Slurm's. It must succeed, and its output is thrown away.
-fn time(site: &Site, line: &str) -> Duration {
-    steady(|| {
-        let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
-        let mut command = site.command(line);
-        if let Some(link) = Some(site.work.join("bin").join(name)).filter(|it| it.exists()) {
-            command = Command::new(link);
-            command.args(rest.split_whitespace()).current_dir(&site.work);
-        }
-        command.env("APPORTION_DIR", &site.state).stdin(Stdio::null()).stdout(Stdio::null());
-        timed(|| run(&mut command).ok())
-    })
+fn time_once(site: &Site, line: &str) -> Duration {
+    let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
+    let mut command = site.command(line);
+    if let Some(link) = Some(site.work.join("bin").join(name)).filter(|it| it.exists()) {
+        command = Command::new(link);
+        command.args(rest.split_whitespace()).current_dir(&site.work);
+    }
+    command.env("APPORTION_DIR", &site.state).stdin(Stdio::null()).stdout(Stdio::null());
+    timed(|| run(&mut command).ok())
 }
 
-const LINES: [&str; 27] = [
+fn time(site: &Site, line: &str) -> Duration {
+    steady(|| time_once(site, line))
+}
+
+const LINES: [&str; 38] = [
     "submit -- true",
     "submit --dry-run -- true",
     "jobs",
+    "jobs --json",
     "jobs --json --user nobody",
     "show LAST",
     "why LAST",
@@ -75,6 +79,12 @@ const LINES: [&str; 27] = [
     "nodes",
     "report",
     "policy apply policy.toml",
+    "audit",
+    "token create",
+    "node drain node0",
+    "node resume node0",
+    "set-aside list",
+    "maintenance list",
     "sbatch --wrap true",
     "squeue",
     "squeue -j LAST",
@@ -83,10 +93,14 @@ const LINES: [&str; 27] = [
     "sshare -a",
     "sacctmgr show assoc",
     "scontrol show job LAST",
+    "scontrol hold LAST",
+    "scontrol release LAST",
+    "scontrol update JobId=LAST JobName=last",
     "scancel -u nobody",
     "GET /",
     "GET /shares",
     "GET /v1/jobs?limit=2000",
+    "GET /v1/events",
     "GET /metrics",
 ];
 
@@ -142,6 +156,11 @@ fn measure(workload: &Workload, size: u64) -> Times {
         })
     });
     times.push(("restart", restart));
+    // Or their handshakes would be timed with what follows.
+    let is_up = |node: &Value| node["state"] == "up";
+    eventually("all came back", || {
+        site.run("nodes --json").json().as_array().is_some_and(|it| it.iter().all(is_up))
+    });
     let mut client = Client::connect(&site.state).expect("the server is up");
     let mut control = |action, ids: &[u64]| {
         timed(|| client.call(&Request::Control(action, ids.to_vec())).expect("they are jobs"))
@@ -152,7 +171,6 @@ fn measure(workload: &Workload, size: u64) -> Times {
     times.push(("releasing them", median(rounds.map(|it| it.1))));
     let (kept, cancelled) = ids.split_at(ids.len() / 10);
     times.push(("cancelling most", control(Action::Cancel, cancelled)));
-    site.await_node("node0", "up");
     let running = timed(|| {
         control(Action::Cancel, &[filler]);
         run(site.command("wait").args(kept.iter().map(u64::to_string))).ok()
@@ -166,10 +184,14 @@ fn measure(workload: &Workload, size: u64) -> Times {
 /// Separate jobs, by one command.
 fn cancel_all(size: u64) -> Times {
     let site = Site::server("");
-    submit_all(&site, size, 64, |_| job(&["true"], 2048));
-    let taken = timed(|| site.run("cancel --all").ok());
-    assert!(site.jobs("").is_empty());
-    vec![("cancel --all", taken)]
+    site.run("slurm install bin").ok();
+    let measure = |line| {
+        submit_all(&site, size, 64, |_| job(&["true"], 2048));
+        let taken = time_once(&site, line);
+        assert!(site.jobs("").is_empty());
+        (line, taken)
+    };
+    ["cancel --all", "scancel --me"].map(measure).into()
 }
 
 fn compare(name: &str, small: u64, measure: impl Fn(u64) -> Times) {
