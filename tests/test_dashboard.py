@@ -108,6 +108,7 @@ def test_the_overview_looks_past_held_jobs_and_follows_a_reclaim(site, visit):
     expect(page.get_by_role("img", name="CPUs held, by queue")).to_be_visible()
     picture(page, "shares")
     page.get_by_role("link", name="physics/").click()
+    expect(page.get_by_role("img", name="Held, against its due")).to_be_visible()
     page.get_by_role("link", name="Week").click()
     expect(page.get_by_role("link", name="Week")).to_have_attribute("aria-current", "true")
     expect(page.get_by_role("img", name="Held, against its due")).to_be_visible()
