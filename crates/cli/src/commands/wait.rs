@@ -13,7 +13,7 @@ use crate::connection::Connection;
 use crate::table::say;
 
 const FAILURES_SHOWN: u64 = 10;
-/// Each look has the server read every id again, which takes about a third as long as this.
+/// Each look has the server read every id again, so a wait on many looks seldom.
 const REST_PER_ID: Duration = Duration::from_micros(15);
 
 pub(crate) fn wait(mut connection: Connection, mut ids: Vec<u64>) -> Result<ExitCode> {
