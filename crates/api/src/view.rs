@@ -248,6 +248,18 @@ impl Progress {
         State::ALL.into_iter().zip([pending, running, succeeded, failed, cancelled])
     }
 
+    /// Of these jobs and some others.
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            pending: self.pending + other.pending,
+            running: self.running + other.running,
+            succeeded: self.succeeded + other.succeeded,
+            failed: self.failed + other.failed,
+            cancelled: self.cancelled + other.cancelled,
+        }
+    }
+
     /// How many are over for good.
     pub fn ended(self) -> u64 {
         self.succeeded + self.failed + self.cancelled

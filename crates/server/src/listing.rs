@@ -3,10 +3,10 @@
 use apportion_api::node::LogFile;
 use apportion_api::{AttemptView, Failure, JobDetail, JobRow, Number, Private, Progress, State};
 use apportion_engine::MILLICPUS_PER_CPU;
-use apportion_store::Reader;
 use apportion_store::records::{
     Attempt, CancellationCause, Counts, Course, Ending, Submission, Verdict,
 };
+use apportion_store::{Reader, Submissions};
 
 use crate::convert::{self, seconds};
 use crate::paths::log_path;
@@ -31,6 +31,10 @@ impl Viewer {
 
 pub(crate) fn find(store: &Reader, id: u64) -> Result<Submission, Fault> {
     Ok(store.submission(id)?.ok_or(Failure::NoSuchJob(id))?)
+}
+
+pub(crate) fn find_among(read: &Submissions, id: u64) -> Result<&Submission, Failure> {
+    read.of(id).ok_or(Failure::NoSuchJob(id))
 }
 
 fn node_names(attempt: &Attempt) -> Vec<String> {
@@ -129,19 +133,6 @@ pub(crate) fn progress_of(
     let [pending, running, succeeded, failed, cancelled] =
         State::ALL.map(|it| u64::from(it == state));
     Ok(Progress { pending, running, succeeded, failed, cancelled })
-}
-
-pub(crate) fn progress(store: &Reader, ids: &[u64]) -> Result<Progress, Fault> {
-    let (mut progress, named) = (Progress::default(), store.submissions_of(ids)?);
-    for &id in ids {
-        let more = progress_of(store, named.of(id).ok_or(Failure::NoSuchJob(id))?, id)?;
-        progress.pending += more.pending;
-        progress.running += more.running;
-        progress.succeeded += more.succeeded;
-        progress.failed += more.failed;
-        progress.cancelled += more.cancelled;
-    }
-    Ok(progress)
 }
 
 pub(crate) fn state_of_array(tasks: Progress) -> State {

@@ -72,7 +72,8 @@ impl Reader {
     }
 
     fn submissions_with(&self, ids: &[u64]) -> Result<Vec<Submission>> {
-        if ids.is_empty() {
+        // One alone may be a task, which this would not find.
+        if ids.len() < 2 {
             return Ok(Vec::new());
         }
         // Statements stay prepared, so they come in few lengths.

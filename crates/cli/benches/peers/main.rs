@@ -19,7 +19,7 @@ use itertools::Itertools;
 
 use crate::site::{Site, run};
 use crate::slurm::Slurm;
-use crate::timing::{is_wanted, job, median, submit, timed};
+use crate::timing::{is_wanted, job, median, our_slurm, submit, timed};
 
 const SLOTS: u32 = 64;
 const ROUNDS: usize = 5;
@@ -117,13 +117,6 @@ fn installed(name: &str, path: &str) -> Option<PathBuf> {
 /// Each gives a command of Slurm's by its name.
 type Commands<'a> = Vec<(&'static str, Box<dyn Fn(&str) -> Command + Sync + 'a>)>;
 
-/// Our stand-in for one of them.
-fn ours(site: &Site, name: &str) -> Command {
-    let mut command = Command::new(site.work.join("bin").join(name));
-    command.current_dir(&site.work).env("APPORTION_DIR", &site.state);
-    command
-}
-
 fn hold(command: &dyn Fn(&str) -> Command, count: u32) {
     (0..count).for_each(|_| drop(run(command("sbatch").args(["--hold", "--wrap", "true"])).ok()));
 }
@@ -144,7 +137,8 @@ fn our_jobs(site: &Site, figures: &mut Figures) {
     figures.add_delay("command", "Apportion", || {
         site.run(&format!("run -- {}", CLOCK.join(" "))).ok()
     });
-    figures.add_delay("command", "Apportion's srun", || run(ours(site, "srun").args(CLOCK)).ok());
+    figures
+        .add_delay("command", "Apportion's srun", || run(our_slurm(site, "srun").args(CLOCK)).ok());
     let mut client = Client::connect(&site.state).expect("the server is up");
     let output = site.work.join("started");
     let path = Some(output.as_os_str().as_encoded_bytes().to_vec().into());
@@ -230,7 +224,7 @@ fn main() {
         // As on a busy site, what is submitted waits.
         let blocker = site.submit(&format!("--cpus {SLOTS} --protect"), site::UNTIL_GO);
         site.await_state(blocker, "running");
-        let mut sides: Commands = vec![("Apportion", Box::new(|name| ours(&site, name)))];
+        let mut sides: Commands = vec![("Apportion", Box::new(|name| our_slurm(&site, name)))];
         if let Some(slurm) = &slurm {
             sides.push(("Slurm", Box::new(|name| slurm.command(name))));
         }

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each benchmark uses its own part of this")]
 
+use std::process::{self, Stdio};
 use std::time::{Duration, Instant};
 
 use apportion_api::{Client, Command, NewJob, Request};
@@ -24,6 +25,13 @@ pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> Duration {
 pub(crate) fn is_wanted(part: &str) -> bool {
     let named: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with("--")).collect();
     named.is_empty() || named.iter().any(|it| it == part)
+}
+
+/// Our command of this name among Slurm's, after `slurm install bin`.
+pub(crate) fn our_slurm(site: &Site, name: &str) -> process::Command {
+    let mut command = process::Command::new(site.work.join("bin").join(name));
+    command.current_dir(&site.work).env("APPORTION_DIR", &site.state).stdin(Stdio::null());
+    command
 }
 
 /// Of all its threads that still run.

@@ -15,7 +15,8 @@ mod steps;
 mod timing;
 mod workloads;
 
-use std::process::{Command, Stdio};
+use std::path::Path;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ use serde_json::Value;
 
 use crate::postgres::Postgres;
 use crate::site::{Site, eventually, run};
-use crate::timing::{is_wanted, job, median, submit_all, timed};
+use crate::timing::{is_wanted, job, median, our_slurm, submit_all, timed};
 use crate::workloads::{WORKLOADS, Workload};
 
 /// At the smaller size.
@@ -50,12 +51,12 @@ fn steady(mut once: impl FnMut() -> Duration) -> Duration {
 /// `line` is one of ours, or of Slurm's. It must succeed, and its output is thrown away.
 fn time_once(site: &Site, line: &str) -> Duration {
     let (name, rest) = line.split_once(' ').unwrap_or((line, ""));
-    let mut command = site.command(line);
-    if let Some(link) = Some(site.work.join("bin").join(name)).filter(|it| it.exists()) {
-        command = Command::new(link);
-        command.args(rest.split_whitespace()).current_dir(&site.work);
+    let mut command = our_slurm(site, name);
+    command.args(rest.split_whitespace());
+    if !Path::new(command.get_program()).exists() {
+        command = site.command(line);
     }
-    command.env("APPORTION_DIR", &site.state).stdin(Stdio::null()).stdout(Stdio::null());
+    command.stdout(Stdio::null());
     timed(|| run(&mut command).ok())
 }
 

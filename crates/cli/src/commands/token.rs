@@ -1,6 +1,6 @@
 //! `token` and `web`, which let programs and browsers act as the caller.
 
-use std::io::{IsTerminal, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::Path;
@@ -99,8 +99,11 @@ fn print_socket(folder: &Path) -> Result<()> {
             path.display()
         )
     })?;
-    UnixStream::connect_addr(&address).map_err(|_| {
-        anyhow!("this server has no HTTP API, since it was started with `--web off`")
+    UnixStream::connect_addr(&address).map_err(|error| match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+            anyhow!("this server has no HTTP API, since it was started with `--web off`")
+        }
+        _ => anyhow!("cannot connect to {}: {error}", path.display()),
     })?;
     Ok(std::io::stdout().write_all(&[path.as_os_str().as_bytes(), b"\n"].concat())?)
 }

@@ -13,8 +13,6 @@ use crate::connection::Connection;
 use crate::table::say;
 
 const FAILURES_SHOWN: u64 = 10;
-/// Each look has the server read every id again, so a wait on many looks seldom.
-const REST_PER_ID: Duration = Duration::from_micros(15);
 
 pub(crate) fn wait(mut connection: Connection, mut ids: Vec<u64>) -> Result<ExitCode> {
     ids.sort_unstable();
@@ -30,7 +28,6 @@ pub(crate) fn wait(mut connection: Connection, mut ids: Vec<u64>) -> Result<Exit
     while !progress.is_over() {
         bar.set_position(progress.ended());
         bar.set_message(job::progress(progress));
-        std::thread::sleep(REST_PER_ID * ids.len() as u32);
         progress = connection.progress(&ids, Some(progress))?;
     }
     bar.finish_with_message(job::progress(progress));

@@ -229,6 +229,18 @@ fn a_job_waits_for_those_it_depends_on() {
 }
 
 #[test]
+fn cancelling_a_whole_chain_finds_no_link_of_it_ended() {
+    let site = Site::up("--cpus 1", "");
+    let first = site.submit("--hold", "true");
+    let second = site.submit(&format!("--after {first}"), "true");
+    let unnamed = site.submit(&format!("--after {second}"), "true");
+    let ran = site.run(&format!("cancel {first} {second}"));
+    assert_eq!(ran.stderr, "");
+    assert_eq!(site.reason(second), site.reason(first));
+    assert!(site.reason(unnamed).starts_with(&format!("job {second}, which it depended on")));
+}
+
+#[test]
 fn held_jobs_are_passed_over_and_priority_orders_the_rest() {
     let site = Site::up("--cpus 1", "");
     let running = site.submit("", UNTIL_GO);

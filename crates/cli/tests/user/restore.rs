@@ -121,3 +121,24 @@ fn a_head_machine_gets_its_jobs_back_only_in_its_own_folder() {
     site.await_state(job, "succeeded");
     assert_eq!(site.read("runs"), "run\n");
 }
+
+#[test]
+fn a_login_machine_comes_back_without_its_journal_while_a_restore_awaits_other_nodes() {
+    let mut site = Site::server("");
+    site.join("one", "--cpus 1");
+    site.start(&site.agent_line("login", &site.invite("--login")));
+    site.await_node("login", "login");
+    site.run("backup copy.db").ok();
+    for daemon in [agent("login"), agent("one"), "server".to_owned()] {
+        site.stop(&daemon, Signal::SIGTERM);
+    }
+    std::fs::remove_file(site.state.join("state.db")).unwrap();
+    site.run("restore copy.db").ok();
+    site.start("server");
+    // A copy, since the former keeper may have yet to end.
+    let copy = site.folder_of("copy");
+    run(Command::new("cp").arg("-aT").arg(site.folder_of("login")).arg(&copy)).ok();
+    std::fs::remove_file(copy.join("agent-login/journal")).unwrap();
+    site.start(&format!("{} --dir {}", agent("login"), copy.display()));
+    site.await_node("login", "login");
+}

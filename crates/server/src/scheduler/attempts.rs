@@ -12,7 +12,7 @@ use apportion_store::records::{
     self, Attempt, CancellationCause, Change, End, Ending, Eviction, Stop, StopCause, Submission,
     Verdict,
 };
-use apportion_store::{Account, Result};
+use apportion_store::{Account, Result, Submissions};
 use itertools::Itertools;
 use smallvec::SmallVec;
 
@@ -104,6 +104,15 @@ impl Scheduler {
 
     /// The same, with the cause of any cancellation that was asked for.
     pub(super) fn carry_out_effects_of(&mut self, asked: &CancellationCause) -> Result<()> {
+        self.carry_out_effects_on(&Submissions::default(), asked)
+    }
+
+    /// The same, where some of the submissions have just been read.
+    pub(super) fn carry_out_effects_on(
+        &mut self,
+        known: &Submissions,
+        asked: &CancellationCause,
+    ) -> Result<()> {
         let by = || match asked {
             CancellationCause::By(user) => user.clone(),
             _ => "the server".to_owned(),
@@ -134,26 +143,28 @@ impl Scheduler {
                 Effect::Cancelled { jobs, cause } => cancelled.push((jobs, cause)),
             }
         }
-        self.record_cancellations(&cancelled, asked)?;
+        cancelled.sort_unstable_by_key(|it| it.0.first);
+        self.record_cancellations(&cancelled, known, asked)?;
         self.order_stops()
     }
 
     fn record_cancellations(
         &mut self,
         cancelled: &[(JobRange, Cancellation)],
+        known: &Submissions,
         asked: &CancellationCause,
     ) -> Result<()> {
         let mut to_announce = BTreeSet::new();
         for part in cancelled.chunks(MOST_READ_AT_ONCE) {
-            let read =
-                self.store.submissions_of(&part.iter().map(|it| it.0.first.0).collect_vec())?;
+            let unknown = part.iter().map(|it| it.0.first.0).filter(|&it| known.of(it).is_none());
+            let read = self.store.submissions_of(&unknown.collect_vec())?;
             for &(jobs, cause) in part {
                 let cause = match cause {
                     Cancellation::Requested => asked.clone(),
                     Cancellation::Dependency(job) => CancellationCause::Dependency(job.0),
                 };
                 let record = records::Cancellation { at: self.clock.now().millis(), cause };
-                let stored = read.stored(jobs.first.0)?;
+                let stored = known.stored(jobs.first.0).or_else(|_| read.stored(jobs.first.0))?;
                 self.store.cancel(stored.id, convert::ids(jobs), &record)?;
                 self.pods.cancel(jobs.first, &record);
                 self.count_cancelled(&convert::account(&stored.job), jobs.count.into())?;

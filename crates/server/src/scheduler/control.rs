@@ -1,12 +1,13 @@
 //! Cancelling, holding, releasing, requeueing and signalling jobs.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use apportion_api::keeper::{AttemptId, Order};
 use apportion_api::{Action, Audience, Failure};
 use apportion_engine::JobRange;
 use apportion_notation::explain::counted;
-use apportion_store::records::{Change, StopCause, Submission};
+use apportion_store::records::{CancellationCause, Change, StopCause, Submission};
 use itertools::Itertools;
 use nix::sys::signal::Signal;
 use roaring::RoaringBitmap;
@@ -26,7 +27,7 @@ impl Scheduler {
     ) -> Result<Vec<u64>, Fault> {
         let (mut targets, named) = (Vec::new(), self.store.submissions_of(ids)?);
         for &id in ids {
-            let submission = named.of(id).ok_or(Failure::NoSuchJob(id))?;
+            let submission = listing::find_among(&named, id)?;
             caller.check_control(self.engine.policy(), submission, id)?;
             if action == Action::Requeue
                 && (submission.job.once || submission.job.terminal.is_some())
@@ -41,10 +42,13 @@ impl Scheduler {
         self.check_writable()?;
         let counts = match action {
             Action::Cancel => {
-                let cancel =
-                    |(jobs, _): &(JobRange, _)| self.engine.cancel(self.clock.now(), *jobs);
-                let counts = targets.iter().map(cancel).collect();
-                self.carry_out_effects(Some(&caller.identity.user))?;
+                // The latest goes first, or it might be cancelled for depending on an earlier one.
+                let mut counts = vec![0; targets.len()];
+                for at in (0..targets.len()).sorted_by_key(|&at| Reverse(ids[at])) {
+                    counts[at] = self.engine.cancel(self.clock.now(), targets[at].0);
+                }
+                let asked = CancellationCause::By(caller.identity.user.clone());
+                self.carry_out_effects_on(&named, &asked)?;
                 counts
             }
             Action::Requeue => {

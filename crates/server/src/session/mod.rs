@@ -7,6 +7,7 @@ mod figures;
 mod frameworks;
 mod steps;
 mod views;
+mod vigil;
 
 use std::io;
 use std::sync::Arc;
@@ -20,13 +21,14 @@ use apportion_notation::document::Document;
 use apportion_notation::usage;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
+use self::vigil::Vigil;
 use crate::caller::{self, Caller};
 use crate::convert;
 use crate::keyring::Kind;
 use crate::ration::Ration;
 use crate::scheduler::{Fault, Scheduler};
+use crate::search;
 use crate::shared::Shared;
-use crate::{listing, search};
 use apportion_front::rows::share_row;
 
 const MOST_IDS: usize = 1_000_000;
@@ -42,13 +44,21 @@ pub struct Session {
     changes: watch::Receiver<()>,
     opened: Instant,
     is_onlooker: bool,
+    vigil: Vigil,
 }
 
 impl Session {
     pub(crate) fn new(shared: Arc<Shared>, caller: Arc<Caller>) -> Self {
         let changes = shared.scheduler.changes.clone();
         let is_onlooker = caller.token.as_ref().is_some_and(|it| it.read_only);
-        Self { shared, caller, changes, opened: Instant::now(), is_onlooker }
+        Self {
+            shared,
+            caller,
+            changes,
+            opened: Instant::now(),
+            is_onlooker,
+            vigil: Vigil::default(),
+        }
     }
 
     pub(crate) async fn serve(mut self, mut link: Link) -> io::Result<()> {
@@ -158,15 +168,7 @@ impl Session {
                 self.sign_in(digest, for_wall).await.map(Response::SignIn)
             }
             Request::Progress { ids, seen } => {
-                let ids: Arc<[u64]> = ids.into();
-                loop {
-                    let ids = Arc::clone(&ids);
-                    let progress = self.query(move |store| listing::progress(store, &ids)).await?;
-                    if Some(progress) != seen {
-                        return Ok(Response::Progress(progress));
-                    }
-                    self.pause(None).await?;
-                }
+                self.progress(ids, seen).await.map(Response::Progress)
             }
             Request::Log { id, offset, follow } => self.log(id, offset, follow).await,
             Request::Shares => {
