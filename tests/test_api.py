@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import socket
 import ssl
@@ -279,5 +280,7 @@ def test_schemathesis_finds_no_fault(site, user):
     ]
     command += ["run", f"{site.url}/v1/openapi.json", "--header", f"Authorization: Bearer {api.token}"]
     command += ["--exclude-path", "/v1/cycle"] if user == "root" else []
-    assert subprocess.run(command, cwd=site.work, check=False).returncode == 0
+    (own,) = api.get("/v1/tokens").json()["items"]
+    hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).parent / "schemathesis_hooks.py"), "OWN_TOKEN_ID": own["id"]}
+    assert subprocess.run(command, cwd=site.work, env=os.environ | hooks, check=False).returncode == 0
     assert api.get("/v1/report?by=").json()[0]["started"] == 1
