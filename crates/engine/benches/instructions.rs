@@ -24,12 +24,12 @@ const fn path(name: &'static str, workload: Workload, millions: f64, work: fn(&m
 }
 
 const PATHS: [Path; 6] = [
-    path("submission", MIXED, 38.1, |site| site.add_jobs(10_000)),
-    path("plain turnover", PLAIN, 73.9, |site| site.play(500, Duration::from_secs(1))),
-    path("mixed turnover", MIXED, 348.1, |site| site.play(500, Duration::from_secs(1))),
+    path("submission", MIXED, 35.2, |site| site.add_jobs(10_000)),
+    path("plain turnover", PLAIN, 64.8, |site| site.play(500, Duration::from_secs(1))),
+    path("mixed turnover", MIXED, 320.2, |site| site.play(500, Duration::from_secs(1))),
     path("many shapes", SHAPES, 1597.2, |site| site.play(100, Duration::from_secs(1))),
-    path("cycles in vain", MIXED, 27.2, |site| site.cycle_in_vain(20)),
-    path("reclaim", MIXED, 49.4, |site| {
+    path("cycles in vain", MIXED, 25.1, |site| site.cycle_in_vain(20)),
+    path("reclaim", MIXED, 45.7, |site| {
         site.add_newcomer();
         site.cycle();
     }),

@@ -9,7 +9,7 @@ use crate::engine::Engine;
 use crate::job::JobId;
 use crate::order::{OrderBy, Sibling, sortable};
 use crate::resources::{ResourceSet, Resources};
-use crate::shapes::ShapeId;
+use crate::shapes::{Shape, ShapeId};
 use crate::tree::{Lineage, MemberId, ROOT, Role};
 
 /// A waiting job's standing as a claimant, were it to be booked `total`.
@@ -39,7 +39,38 @@ struct Victim<'a> {
     too_costly: bool,
 }
 
+/// How one of a job's owners would stand with it.
+struct Footing {
+    /// So are those below it, unless its guarantee speaks for them.
+    is_within_due: bool,
+    is_guaranteed: bool,
+}
+
 impl Engine {
+    /// Of an app and each owner above it but the root, were it to be booked `total`.
+    fn footings(
+        &self,
+        app: MemberId,
+        kind: ResourceSet,
+        total: &Resources,
+    ) -> impl Iterator<Item = Footing> {
+        let (tree, mut is_within_due) = (&self.tree, true);
+        tree.ancestors(app).take_while(|&id| id != ROOT).map(move |id| {
+            let after = tree[id].standing.plus(total);
+            // A queue gets its guarantee even if each member's part of it is less than one job.
+            let is_guaranteed = tree[id].guarantees(kind, &after);
+            let is_covered = |it: &Weights| it.due(&tree[id]).covers(&after, kind, &tree.scale);
+            is_within_due =
+                (is_within_due || is_guaranteed) && Weights::BOTH.iter().all(is_covered);
+            Footing { is_within_due, is_guaranteed }
+        })
+    }
+
+    /// Whether there is anyone from whom an app's job of this shape could take.
+    pub(super) fn could_claim(&self, app: MemberId, shape: &Shape) -> bool {
+        self.footings(app, shape.kind, &shape.least).any(|it| it.is_within_due)
+    }
+
     /// A member's share over its weight, without history and with it, if it held `amounts`.
     pub(super) fn weighted_shares(
         &self,
@@ -60,24 +91,15 @@ impl<'a> Claimant<'a> {
         kind: ResourceSet,
         total: Resources,
     ) -> Option<Self> {
-        let tree = &engine.tree;
-        let lineage = tree.lineage(app);
-        let (mut reach, mut below_within_due, mut guaranteed) = (0, true, false);
-        for (depth, &id) in lineage.iter().enumerate().rev() {
-            let after = tree[id].standing.plus(&total);
-            // A queue gets its guarantee even if each member's part of it is less than one job.
-            let is_covered = tree[id].guarantees(kind, &after);
-            guaranteed |= is_covered;
-            below_within_due = (below_within_due || is_covered)
-                && Weights::BOTH
-                    .iter()
-                    .all(|it| it.due(&tree[id]).covers(&after, kind, &tree.scale));
-            reach |= u64::from(below_within_due) << depth;
+        let (tree, mut reach, mut guaranteed) = (&engine.tree, 0, false);
+        for footing in engine.footings(app, kind, &total) {
+            reach = reach << 1 | u64::from(footing.is_within_due);
+            guaranteed |= footing.is_guaranteed;
         }
         (reach != 0).then(|| {
             let affordable = engine.affordable(tree.user_of(app), &total);
             let dearest = if guaranteed { Cost::High } else { affordable };
-            Self { engine, lineage, kind, total, reach, affordable, dearest }
+            Self { engine, lineage: tree.lineage(app), kind, total, reach, affordable, dearest }
         })
     }
 

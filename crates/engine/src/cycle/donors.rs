@@ -52,6 +52,8 @@ pub(super) struct Donor {
     most_left: Cell<Option<[u64; 2]>>,
     /// The same, of an app's first job of each shape, in order.
     pub(super) firsts: OnceCell<Vec<Candidate>>,
+    /// The last search that asked whether it might give, and the answer.
+    might_give: Cell<(u64, bool)>,
 }
 
 /// The apps above their dues, and the members above them. Good for one pass of reclaim.
@@ -62,6 +64,8 @@ pub(super) struct Donors {
     taken: FxHashSet<JobId>,
     tenants: RefCell<FxHashMap<NodeId, Vec<Tenant>>>,
     pub(super) patience: Patience,
+    /// How many have begun.
+    pub(super) searches: Cell<u64>,
 }
 
 impl Donors {
@@ -91,9 +95,12 @@ impl Donors {
             return None;
         }
         children.sort_unstable();
-        let (parent, (smallest_job, most_left, firsts)) = (member.parent, Default::default());
-        self.members
-            .insert(id, Donor { parent, excess, children, smallest_job, most_left, firsts });
+        let (parent, (smallest_job, most_left, firsts, might_give)) =
+            (member.parent, Default::default());
+        self.members.insert(
+            id,
+            Donor { parent, excess, children, smallest_job, most_left, firsts, might_give },
+        );
         Some(excess)
     }
 
@@ -131,25 +138,22 @@ impl Donors {
         excesses
     }
 
-    /// False if no job below a donor could be evicted for the claimant. `known` has the answers so far.
-    pub(super) fn might_give(
-        &self,
-        id: MemberId,
-        claimant: &Claimant,
-        known: &mut FxHashMap<MemberId, bool>,
-        paper: &Paper,
-    ) -> bool {
-        if let Some(&answer) = known.get(&id) {
+    /// False if no job below a donor could be evicted for the claimant of the search under way.
+    pub(super) fn might_give(&self, id: MemberId, claimant: &Claimant, paper: &Paper) -> bool {
+        let donor = &self.members[&id];
+        if let (search, answer) = donor.might_give.get()
+            && search == self.searches.get()
+        {
             return answer;
         }
-        let parent = self.members[&id].parent.unwrap_or(ROOT);
+        let parent = donor.parent.unwrap_or(ROOT);
         let depth = claimant.depth_below(parent);
         let is_within_reach = match depth {
             Some(depth) => claimant.lineage[depth] != id && claimant.may_take_at(depth),
-            None => self.might_give(parent, claimant, known, paper),
+            None => self.might_give(parent, claimant, paper),
         };
         let answer = is_within_reach && claimant.might_take_from(id, depth, paper);
-        known.insert(id, answer);
+        donor.might_give.set((self.searches.get(), answer));
         answer
     }
 

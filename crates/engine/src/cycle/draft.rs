@@ -231,7 +231,7 @@ impl<'a> Draft<'a> {
         let mut options = SmallVec::<(NodeId, Vec<JobId>), NODES_COMPARED>::new();
         // What is lacking on each node met so far; nothing, for one that is not worth another try.
         let mut lacks = FxHashMap::<NodeId, ResourceSet>::default();
-        let (mut looks_left, mut givers) = (usize::MAX, FxHashMap::default());
+        let mut looks_left = usize::MAX;
         let mut visit = |Prospect { job, node, surplus }, paper: &mut Paper<'a>| {
             let open = || !hopeless.contains(&node) && self.may_use(node);
             let lacking = lacks.entry(node).or_insert_with(|| {
@@ -241,8 +241,7 @@ impl<'a> Draft<'a> {
                 && self.is_useful(&claimant, job, node, *lacking, paper)
             {
                 *lacking = ResourceSet::default();
-                let might_give =
-                    |app, paper: &Paper| donors.might_give(app, &claimant, &mut givers, paper);
+                let might_give = |app, paper: &Paper| donors.might_give(app, &claimant, paper);
                 match self.clear(node, job, donors, paper, might_give) {
                     Some(victims) if victims.len() == 1 || options.len() + 1 == compared => {
                         options.push((node, victims));
@@ -293,7 +292,7 @@ impl<'a> Draft<'a> {
         first: JobId,
         donors: &Donors,
         paper: &mut Paper<'a>,
-        mut might_give: impl FnMut(MemberId, &Paper) -> bool,
+        might_give: impl Fn(MemberId, &Paper) -> bool,
     ) -> Option<Vec<JobId>> {
         let total = total_of(&self.parts).plus(&self.need(node).times(self.missing_nodes() as u64));
         let claimant = Claimant::new(self.engine, self.app, self.shape.kind, total)?;

@@ -5,7 +5,6 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use super::claimant::Claimant;
 use super::donors::Donors;
 use super::draft::Draft;
 use super::lessons::Lessons;
@@ -144,7 +143,7 @@ impl Engine {
                 && self.may_claim(stop.group)
                 && shape.most > 0
                 && self.admits_protected(app, shape)
-                && Claimant::new(self, app, shape.kind, shape.least.clone()).is_some()
+                && self.could_claim(app, shape)
             {
                 let id = self.backlog.first_of(stop.group);
                 let since = self.waiting_since(id);
@@ -169,9 +168,7 @@ impl Engine {
         let acts = owners.any(|it| it.reclaim.acts_under(it.order)) && !self.tree[app].nice;
         match self.tree[app].reclaim.after.filter(|_| acts) {
             None => Outlook::Off,
-            Some(_) if Claimant::new(self, app, shape.kind, shape.least.clone()).is_none() => {
-                Outlook::BeyondDue
-            }
+            Some(_) if !self.could_claim(app, shape) => Outlook::BeyondDue,
             Some(after) if self.waiting_since(batch) + after > self.now => {
                 Outlook::After(self.waiting_since(batch) + after - self.now)
             }

@@ -167,6 +167,7 @@ impl Donors {
         paper: &mut Paper<'a>,
         visit: Visit<'_, 'a>,
     ) {
+        self.searches.update(|count| count + 1);
         // Jobs with GPUs are few among the rest, so they get a search of their own if need be.
         let (scarce, patience) = (claimant.kind - ResourceSet::COMMON, &self.patience);
         let holdings = [None].into_iter().chain((!scarce.is_empty()).then_some(Some(scarce)));

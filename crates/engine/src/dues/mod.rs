@@ -56,12 +56,13 @@ impl Due {
         };
         let contended = kind & self.contended;
         let whole = || contended.iter().filter(|&it| it != ResourceId::MEMORY);
-        let stretches = whole().map(|it| rounded(it) / self.amounts.get(it));
-        let memory = self.amounts.get(ResourceId::MEMORY) * stretches.fold(1.0, f64::max);
+        let memory_fits = || {
+            let stretches = whole().map(|it| rounded(it) / self.amounts.get(it));
+            let memory = self.amounts.get(ResourceId::MEMORY) * stretches.fold(1.0, f64::max);
+            held.get(ResourceId::MEMORY) as f64 <= memory + scale.tolerance(ResourceId::MEMORY)
+        };
         whole().all(|it| held.get(it) as f64 <= rounded(it))
-            && (!contended.contains(ResourceId::MEMORY)
-                || held.get(ResourceId::MEMORY) as f64
-                    <= memory + scale.tolerance(ResourceId::MEMORY))
+            && (!contended.contains(ResourceId::MEMORY) || memory_fits())
     }
 }
 
