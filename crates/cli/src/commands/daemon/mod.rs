@@ -37,10 +37,15 @@ fn absolute(text: &str) -> std::io::Result<PathBuf> {
     std::path::absolute(text)
 }
 
+/// The scheduler gets its turn after at most so many other tasks, so this bounds how many clients
+/// share a commit. With Tokio's 61 a busy server syncs too often, and more gains nothing.
+const TASKS_PER_TURN: u32 = 256;
+
 pub(crate) fn runtime() -> Result<tokio::runtime::Runtime> {
     Ok(tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(8)
+        .event_interval(TASKS_PER_TURN)
         .build()?)
 }
 
