@@ -18,8 +18,8 @@ use apportion_api::roster::{Diagnosis, Invitation, NodeStatus};
 use apportion_api::step::{NewStep, StepAddress, StepAnswer, StepCall};
 use apportion_api::why::Why;
 use apportion_api::{
-    Action, Audience, Client, Consumption, CycleAction, JobDetail, JobFilter, JobRow, Listing,
-    NewJob, PlanStep, Progress, Request, Response, Revision, ShareRow, folder,
+    Action, Audience, Client, ClientError, Consumption, CycleAction, Failure, JobDetail, JobFilter,
+    JobRow, Listing, NewJob, PlanStep, Progress, Request, Response, Revision, ShareRow, folder,
 };
 use apportion_engine::NodeSpec;
 use apportion_front::rows::node_spec;
@@ -43,6 +43,11 @@ macro_rules! expect {
             _ => bail!("the server's answer does not match the request"),
         }
     };
+}
+
+/// Whether a request failed for naming a job that there never was, or that is no longer on record.
+pub(crate) fn is_unknown(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(ClientError::Failure(Failure::NoSuchJob(_))))
 }
 
 /// Of the tasks that are folded into a row, or else its own.

@@ -72,7 +72,7 @@ impl Reader {
     }
 
     fn submissions_with(&self, ids: &[u64]) -> Result<Vec<Submission>> {
-        // One alone may be a task, which this would not find.
+        // One alone is left to the query that also finds tasks.
         if ids.len() < 2 {
             return Ok(Vec::new());
         }

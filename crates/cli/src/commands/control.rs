@@ -1,8 +1,12 @@
 //! `cancel`, `hold`, `release` and `requeue`.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail};
-use apportion_api::{Action, Arrays, JobFilter, State};
+use apportion_api::{Action, Arrays, JobFilter, Progress, State};
 use clap::Args;
+use itertools::Either::{Left, Right};
+use itertools::Itertools;
 
 use crate::connection::Connection;
 use crate::table::say;
@@ -38,10 +42,19 @@ pub(crate) fn cancel(mut connection: Connection, Cancel { ids, all }: Cancel) ->
 
 /// Silent when it works. A job that is already as asked is no error, so that scripts can repeat it.
 pub(crate) fn control(mut connection: Connection, action: Action, ids: &[u64]) -> Result<()> {
-    let counts = connection.control(action, ids)?;
+    let ids = ids.iter().copied().unique().collect_vec();
+    let counts = connection.control(action, &ids)?;
+    let (changed, unchanged): (BTreeSet<_>, Vec<_>) = ids
+        .into_iter()
+        .zip(counts)
+        .partition_map(|(id, count)| if count > 0 { Left(id) } else { Right(id) });
     let mut too_late = Vec::new();
-    for (&id, _) in ids.iter().zip(counts).filter(|&(_, count)| count == 0) {
+    for id in unchanged {
         let detail = connection.job(id)?;
+        // An array whose tasks were named too.
+        if changed.range(id..=id + detail.row.tasks.map_or(0, Progress::total)).next().is_some() {
+            continue;
+        }
         let state = detail.row.state;
         match action {
             Action::Cancel => say(&format!("job {id} had already ended: {state}")),

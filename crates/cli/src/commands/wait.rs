@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use apportion_api::{JobFilter, State};
 use apportion_front::job;
+use apportion_notation::explain::counted;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, is_unknown};
 use crate::table::say;
 
 const FAILURES_SHOWN: u64 = 10;
@@ -28,7 +29,12 @@ pub(crate) fn wait(mut connection: Connection, mut ids: Vec<u64>) -> Result<Exit
     while !progress.is_over() {
         bar.set_position(progress.ended());
         bar.set_message(job::progress(progress));
-        progress = connection.progress(&ids, Some(progress))?;
+        progress = connection.progress(&ids, Some(progress)).map_err(|error| {
+            match is_unknown(&error) {
+                true => anyhow!("{error} on record any longer, so how it ended is not known"),
+                false => error,
+            }
+        })?;
     }
     bar.finish_with_message(job::progress(progress));
     if progress.succeeded == progress.total() {
@@ -44,7 +50,7 @@ fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result
         if left == 0 {
             break;
         }
-        connection.jobs(&JobFilter::of(id), |_, rows| {
+        let listed = connection.jobs(&JobFilter::of(id), |_, rows| {
             for row in rows.iter().filter(|row| row.state != State::Succeeded).take(left as usize) {
                 let index = row.index.map(|it| format!(" (index {it})")).unwrap_or_default();
                 say(&format!(
@@ -57,7 +63,11 @@ fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result
                 left -= 1;
             }
             Ok(left > 0)
-        })?;
+        });
+        listed.or_else(|error| if is_unknown(&error) { Ok(()) } else { Err(error) })?;
+    }
+    if left > 0 {
+        say(&format!("no longer on record: {} that did not succeed", counted(left, "job")));
     }
     if total > FAILURES_SHOWN {
         say(&format!("and {} more did not succeed", total - FAILURES_SHOWN));

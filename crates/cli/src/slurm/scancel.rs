@@ -70,7 +70,7 @@ fn scancel(options: &Options, _: Orders) -> Result<u8> {
 
 fn act(mut selection: Selection, signal: Option<(i32, Audience)>) -> Result<()> {
     let mut connection = connect()?;
-    let ids: Vec<u64> = if selection.is_plain() {
+    let mut ids: Vec<u64> = if selection.is_plain() {
         selection.resolve(&mut connection)?
     } else {
         // A filter alone means one's own jobs, unless one is root.
@@ -94,7 +94,10 @@ fn act(mut selection: Selection, signal: Option<(i32, Audience)>) -> Result<()> 
             ids.iter().try_for_each(|&id| connection.signal(id, signal, audience).map(drop))
         }
         None => {
-            ids.chunks(10_000).try_for_each(|ids| connection.control(Action::Cancel, ids).map(drop))
+            // The latest first, or an earlier lot would cancel or release those that depend on it.
+            ids.sort_unstable();
+            ids.rchunks(10_000)
+                .try_for_each(|ids| connection.control(Action::Cancel, ids).map(drop))
         }
     }
 }

@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 use std::fmt;
 
 use anyhow::{Result, anyhow};
-use apportion_api::{Array, Arrays, ClientError, Failure, JobFilter, JobRow, State};
+use apportion_api::{Array, Arrays, JobFilter, JobRow, State};
 use itertools::Itertools;
 
 use super::options::Options;
 use super::{cluster, fields, sizing, values};
-use crate::connection::{Connection, last_id};
+use crate::connection::{Connection, is_unknown, last_id};
 use crate::values::own_name;
 
 /// `7`, `7_3` or `7_[4-9]`.
@@ -24,10 +24,6 @@ impl fmt::Display for JobName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.text)
     }
-}
-
-pub(super) fn is_unknown(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(ClientError::Failure(Failure::NoSuchJob(_))))
 }
 
 impl JobName {

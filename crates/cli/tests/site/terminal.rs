@@ -28,7 +28,7 @@ impl Terminal {
         let end = || Stdio::from(pair.slave.try_clone().unwrap());
         let child = site
             .command(line)
-            .env("SHELL", "/bin/sh")
+            .envs([("SHELL", "/bin/sh"), ("TERM", "xterm")])
             .stdin(end())
             .stdout(end())
             .stderr(end())

@@ -238,6 +238,10 @@ fn cancelling_a_whole_chain_finds_no_link_of_it_ended() {
     assert_eq!(ran.stderr, "");
     assert_eq!(site.reason(second), site.reason(first));
     assert!(site.reason(unnamed).starts_with(&format!("job {second}, which it depended on")));
+
+    let array = site.submit("--hold --array 1-1", "true");
+    assert_eq!(site.run(&format!("cancel {array} {0} {0}", array + 1)).stderr, "");
+    assert!(site.run(&format!("cancel {array}")).stderr.contains("had already ended"));
 }
 
 #[test]

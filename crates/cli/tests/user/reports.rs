@@ -1,8 +1,8 @@
 //! `report`, and retention.
 
-use apportion_api::{Client, Request, Response};
 use serde_json::{Value, json};
 
+use crate::site::terminal::Terminal;
 use crate::site::{Site, UNTIL_GO, eventually};
 
 fn report(site: &Site, options: &str) -> Value {
@@ -120,17 +120,15 @@ fn forgetting_jobs_changes_no_total_and_strands_no_job() {
 #[test]
 fn a_wait_goes_on_counting_a_job_that_is_forgotten_meanwhile() {
     let site = Site::up("--cpus 2 --keep-for 1s", "");
-    let (array, slow) = (site.submit("--hold --array 1-2", "true"), site.submit("--hold", "true"));
+    let (array, slow) =
+        (site.submit("--hold --array 1-2", "false"), site.submit("--hold", "exit 3"));
     site.run(&format!("release {}", array + 1)).ok();
     site.ended(array + 1);
-    let mut client = Client::connect(&site.state).unwrap();
-    let mut look =
-        || match client.call(&Request::Progress { ids: vec![array + 1, slow], seen: None }) {
-            Ok(Response::Progress(it)) => (it.succeeded, it.pending),
-            other => panic!("{other:?}"),
-        };
-    assert_eq!(look(), (1, 1));
+    let mut waiter = Terminal::open(&site, &format!("wait {} {slow}", array + 1));
+    waiter.expect("", "1/2");
     site.run(&format!("cancel {array}")).ok();
     eventually("the array was forgotten", || site.jobs("--all").len() == 1);
-    assert_eq!(look(), (1, 1));
+    site.run(&format!("release {slow}")).ok();
+    waiter.expect("", "no longer on record: ");
+    assert_eq!(waiter.leave(""), Some(1));
 }

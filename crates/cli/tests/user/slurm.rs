@@ -207,6 +207,16 @@ fn a_run_of_tasks_ends_where_their_reason_does_and_no_task_is_listed_twice() {
 }
 
 #[test]
+fn scancel_takes_a_chain_from_its_end_however_many_jobs_are_between() {
+    let site = Site::up("--cpus 1", "");
+    let first = site.submit("--hold", "true");
+    let between = site.submit("--hold --array 1-10000", "true");
+    let last = site.submit(&format!("--array 1-1 --after {first}"), "true");
+    slurm(&site, &format!("scancel {first} '{between}_[1-10000]' {last}_1")).ok();
+    assert_eq!(site.reason(last + 1), site.reason(first));
+}
+
+#[test]
 fn an_empty_filter_or_a_variable_does_not_widen_scancel() {
     let site = Site::up("--cpus 1", "");
     let (running, held) = (sbatch(&site, "", UNTIL_GO), sbatch(&site, "-H", "true"));

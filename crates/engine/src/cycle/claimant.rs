@@ -41,7 +41,7 @@ struct Victim<'a> {
 
 /// How one of a job's owners would stand with it.
 struct Footing {
-    /// So are those below it, unless its guarantee speaks for them.
+    /// It is, and either the owner below it is too or its own guarantee covers the job.
     is_within_due: bool,
     is_guaranteed: bool,
 }

@@ -53,7 +53,7 @@ pub(super) struct Donor {
     /// The same, of an app's first job of each shape, in order.
     pub(super) firsts: OnceCell<Vec<Candidate>>,
     /// The last search that asked whether it might give, and the answer.
-    might_give: Cell<(u64, bool)>,
+    might_give: Cell<Option<(u64, bool)>>,
 }
 
 /// The apps above their dues, and the members above them. Good for one pass of reclaim.
@@ -141,7 +141,7 @@ impl Donors {
     /// False if no job below a donor could be evicted for the claimant of the search under way.
     pub(super) fn might_give(&self, id: MemberId, claimant: &Claimant, paper: &Paper) -> bool {
         let donor = &self.members[&id];
-        if let (search, answer) = donor.might_give.get()
+        if let Some((search, answer)) = donor.might_give.get()
             && search == self.searches.get()
         {
             return answer;
@@ -153,7 +153,7 @@ impl Donors {
             None => self.might_give(parent, claimant, paper),
         };
         let answer = is_within_reach && claimant.might_take_from(id, depth, paper);
-        donor.might_give.set((self.searches.get(), answer));
+        donor.might_give.set(Some((self.searches.get(), answer)));
         answer
     }
 

@@ -143,6 +143,7 @@ impl Scheduler {
                 Effect::Cancelled { jobs, cause } => cancelled.push((jobs, cause)),
             }
         }
+        // Events and rows go in the order of ids, whichever job was cancelled first.
         cancelled.sort_unstable_by_key(|it| it.0.first);
         self.record_cancellations(&cancelled, known, asked)?;
         self.order_stops()
@@ -164,7 +165,8 @@ impl Scheduler {
                     Cancellation::Dependency(job) => CancellationCause::Dependency(job.0),
                 };
                 let record = records::Cancellation { at: self.clock.now().millis(), cause };
-                let stored = known.stored(jobs.first.0).or_else(|_| read.stored(jobs.first.0))?;
+                let stored =
+                    known.of(jobs.first.0).map_or_else(|| read.stored(jobs.first.0), Ok)?;
                 self.store.cancel(stored.id, convert::ids(jobs), &record)?;
                 self.pods.cancel(jobs.first, &record);
                 self.count_cancelled(&convert::account(&stored.job), jobs.count.into())?;

@@ -53,7 +53,7 @@ impl Session {
             vigil = Vigil { unended: ids.clone(), asked: ids, ..Vigil::default() };
         }
         loop {
-            // The timer would round a shorter rest up, and delay the news of a short job.
+            // A rest would only delay the news of one job, and the timer would round a shorter one up.
             if vigil.last_look.as_millis() > 0 && vigil.unended.len() > 1 {
                 tokio::time::sleep(vigil.last_look * REST).await;
             }
