@@ -96,7 +96,7 @@ const LINES: [&str; 38] = [
     "scontrol show job LAST",
     "scontrol hold LAST",
     "scontrol release LAST",
-    "scontrol update JobId=LAST JobName=last",
+    "scontrol update JobId=FIRST JobName=first",
     "scancel -u nobody",
     "GET /",
     "GET /shares",
