@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import re
 import socket
 import ssl
@@ -279,8 +278,9 @@ def test_schemathesis_finds_no_fault(site, user):
         Path(__file__).parent / "schemathesis.toml",
     ]
     command += ["run", f"{site.url}/v1/openapi.json", "--header", f"Authorization: Bearer {api.token}"]
-    command += ["--exclude-path", "/v1/cycle"] if user == "root" else []
-    (own,) = api.get("/v1/tokens").json()["items"]
-    hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).parent / "schemathesis_hooks.py"), "OWN_TOKEN_ID": own["id"]}
-    assert subprocess.run(command, cwd=site.work, env=os.environ | hooks, check=False).returncode == 0
+    # These run apart: had it learnt its own token's id, it might revoke that, and be refused from then on.
+    apart = ["GET /v1/tokens", "GET /v1/me"]
+    rest = [f"--exclude-name={it}" for it in apart] + (["--exclude-path=/v1/cycle"] if user == "root" else [])
+    for chosen in (rest, [f"--include-name={it}" for it in apart]):
+        assert subprocess.run(command + chosen, cwd=site.work, check=False).returncode == 0
     assert api.get("/v1/report?by=").json()[0]["started"] == 1
