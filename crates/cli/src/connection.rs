@@ -162,7 +162,17 @@ impl Connection {
         self.jobs_from(filter, None, visit)
     }
 
-    /// The same, from an id on.
+    /// The same, but a job that is not on record has no rows, and is no error.
+    pub(crate) fn jobs_on_record(
+        &mut self,
+        filter: &JobFilter,
+        visit: impl FnMut(&mut Self, Vec<JobRow>) -> Result<bool>,
+    ) -> Result<()> {
+        self.jobs(filter, visit)
+            .or_else(|error| if is_unknown(&error) { Ok(()) } else { Err(error) })
+    }
+
+    /// As [`Self::jobs`], from an id on.
     pub(crate) fn jobs_from(
         &mut self,
         filter: &JobFilter,

@@ -50,7 +50,7 @@ fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result
         if left == 0 {
             break;
         }
-        let listed = connection.jobs(&JobFilter::of(id), |_, rows| {
+        connection.jobs_on_record(&JobFilter::of(id), |_, rows| {
             for row in rows.iter().filter(|row| row.state != State::Succeeded).take(left as usize) {
                 let index = row.index.map(|it| format!(" (index {it})")).unwrap_or_default();
                 say(&format!(
@@ -63,8 +63,7 @@ fn name_failures(connection: &mut Connection, ids: &[u64], total: u64) -> Result
                 left -= 1;
             }
             Ok(left > 0)
-        });
-        listed.or_else(|error| if is_unknown(&error) { Ok(()) } else { Err(error) })?;
+        })?;
     }
     if left > 0 {
         say(&format!("no longer on record: {} that did not succeed", counted(left, "job")));

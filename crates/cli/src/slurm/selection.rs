@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::options::Options;
 use super::{cluster, fields, sizing, values};
-use crate::connection::{Connection, is_unknown, last_id};
+use crate::connection::{Connection, last_id};
 use crate::values::own_name;
 
 /// `7`, `7_3` or `7_[4-9]`.
@@ -70,14 +70,16 @@ impl JobName {
             .flat_map(|it| it.indexes.last())
             .map(|it| u64::from(it.start) + u64::from(it.count - 1) * u64::from(it.step))
             .next();
-        let listed =
-            connection.jobs(&JobFilter { id: Some(self.id), ..filter.clone() }, |_, rows| {
+        connection.jobs_on_record(
+            &JobFilter { id: Some(self.id), ..filter.clone() },
+            |_, rows| {
                 let goes_on =
                     last.is_none_or(|last| rows.last().is_none_or(|it| it.index < Some(last)));
                 found.extend(rows.into_iter().filter(|it| self.includes(it)));
                 Ok(goes_on)
-            });
-        listed.or_else(|error| if is_unknown(&error) { Ok(()) } else { Err(error) }).map(|()| found)
+            },
+        )?;
+        Ok(found)
     }
 }
 
